@@ -1,0 +1,128 @@
+"""Flags spelled `-trainMode` or `--train-mode`, and mistakes answered in one line."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from transept.core.errors import UserError, suggest
+from transept.core.options import flag, is_list, show
+from transept.core.settings import GROUPS, OPTIONS
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        if not action.option_strings:
+            return super()._format_action_invocation(action)
+        return f"{action.option_strings[0]} {self._format_args(action, action.dest.upper())}".rstrip()
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None, usage: str = "[flags]") -> None:
+        super().__init__(
+            prog=f"transept {command}",
+            usage=f"%(prog)s {usage}",
+            description=description,
+            epilog="Each flag can also be written with dashes: -trainedModel is --trained-model.",
+            formatter_class=lambda prog: _Help(prog, max_help_position=30),
+            allow_abbrev=False,
+        )
+        self.add_argument("-help", action="help", help=argparse.SUPPRESS)
+
+    def flag(self, name: str, help: str, group: Any = None, **options: Any) -> None:
+        """Add the flag for the Python name `name`."""
+        if options.get("default") not in (None, argparse.SUPPRESS):
+            help += f" (default: {options['default']})"
+        if "action" not in options and "choices" not in options:
+            options.setdefault("metavar", {int: "N", float: "X"}.get(options.get("type"), "PATH"))  # type: ignore[arg-type]
+        spellings = dict.fromkeys([flag(name), "--" + name.replace("_", "-"), "-" + flag(name)])
+        (group or self).add_argument(*spellings, dest=name, help=help.replace("%", "%%"), **options)
+
+    def switch(self, name: str, help: str) -> None:
+        self.flag(name, help, action="store_true")
+
+    def setting(self, name: str, group: Any = None, help: str = "") -> None:
+        """Add the flag of a run's setting. It stays text, and absent unless given: the settings check it."""
+        spec = OPTIONS[name]
+        options: dict[str, Any] = {"default": argparse.SUPPRESS}
+        options["metavar"] = "|".join(map(str, spec.metadata["choices"])) or {int: "N", float: "X"}.get(
+            spec.type, "TEXT"
+        )  # type: ignore[arg-type]
+        if spec.type is bool:
+            options |= {"nargs": "?", "const": True, "metavar": "True|False"}
+        elif is_list(spec):
+            options |= {"nargs": "+", "metavar": "V"}
+        default = f" (default: {show(spec.default)})" if spec.default or spec.type is bool else ""
+        self.flag(name, help or spec.metadata["help"] + default, group, **options)
+
+    def all_settings(self) -> None:
+        for settings in GROUPS:
+            group = self.add_argument_group(settings.__doc__)
+            for spec in fields(settings):
+                self.setting(spec.name, group)
+
+    def read(self, arguments: Sequence[str]) -> argparse.Namespace:
+        known = self._option_string_actions
+        for argument in arguments:
+            name = argument.partition("=")[0]
+            if re.fullmatch(r"--?[A-Za-z][\w-]*", name) and name not in known:
+                self.error(
+                    f"There is no flag {name}.{suggest(name, (k for k in known if not k.startswith('--')))}"
+                )
+        return self.parse_args(arguments)
+
+    def error(self, message: str) -> NoReturn:
+        message = re.sub(r"/--[\w-]+", "", message)
+        raise UserError(
+            f"{message[0].upper()}{message[1:].rstrip('.')}{'' if message.endswith('?') else '.'} See {self.prog} -help."
+        )
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in OPTIONS}
+
+
+def add_model(parser: Parser) -> None:
+    parser.flag("trained_model", "a checkpoint, or a run's folder for its best one", required=True)
+
+
+def add_inference(parser: Parser) -> None:
+    add_model(parser)
+    parser.flag(
+        "mode",
+        "the arithmetic (default: as the model was trained or stored)",
+        choices=("full", "half", "int8", "custom"),
+    )
+    parser.flag("weight_bits", "width of weights, for -mode custom", type=int)
+    parser.flag("activation_bits", "width of activations, for -mode custom", type=int)
+    add_device(parser)
+
+
+def add_device(parser: Parser) -> None:
+    parser.flag("devices", "a GPU's number, or cpu (default: the first GPU, else the CPU)", metavar="DEVICE")
+
+
+def inference_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "mode": args.mode,
+        "device": args.devices,
+        "weight_bits": args.weight_bits,
+        "activation_bits": args.activation_bits,
+    }
+
+
+def add_search(parser: Parser) -> None:
+    parser.flag("beam", "hypotheses kept; 1, the default, is greedy", type=int)
+    parser.flag("length_penalty", "beam scores are divided by length to this power (default: 1)", type=float)
+    parser.flag("batch_size", "tokens a batch (default: suits the device)", type=int)
+
+
+def search_options(args: argparse.Namespace) -> dict[str, Any]:
+    if args.length_penalty is not None and (args.beam or 1) == 1 and not getattr(args, "n_best", None):
+        raise UserError("-lengthPenalty has no effect on greedy decoding. Add -beam.")
+    return {
+        name: getattr(args, name)
+        for name in ("beam", "length_penalty", "batch_size")
+        if getattr(args, name) is not None
+    }

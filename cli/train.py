@@ -1,0 +1,56 @@
+"""Train a translation model or a language model.
+
+Settings come in layers: the defaults, then -config, then these flags.
+"""
+
+import shlex
+from typing import Any
+
+from transept.cli.flags import Parser, given_settings
+from transept.core.config import load_settings, presets
+from transept.core.files import to_json
+from transept.core.log import log
+
+
+def parser() -> Parser:
+    flags = Parser("train", __doc__)
+    flags.flag("config", f"a TOML file, or a preset: {', '.join(presets())}", metavar="NAME|FILE")
+    flags.switch("json", "print the run's summary as JSON")
+    flags.all_settings()
+    return flags
+
+
+def run(arguments: list[str]) -> int:
+    args = parser().read(arguments)
+    settings = load_settings(args.config, **given_settings(args))
+
+    from transept.core.machine import tune_process
+    from transept.core.session import run_training
+    from transept.mt.task import TranslationTask
+
+    tune_process()
+    summary = run_training(settings, {"mt": TranslationTask}).summary
+    if not summary:  # under torchrun, rank 0 speaks for all
+        return 0
+    print(to_json(summary) if args.json else _describe(summary))
+    if summary["stoppedBySignal"]:
+        return 128 + summary["stoppedBySignal"]
+    folder = shlex.quote(summary["folder"])
+    if summary["task"] == "mt":
+        source = shlex.quote(summary["samples"][0]["source"])
+        log.info(f"Next: echo {source} | transept translate -trainedModel {folder}")
+    else:
+        log.info(f"Next: transept generate -trainedModel {folder} -prompt 'The '")
+    return 0
+
+
+def _describe(summary: dict[str, Any]) -> str:
+    lines = [f"From the validation split of {summary['data']}:\n"] if summary["samples"] else []
+    for sample in summary["samples"]:
+        lines += [*(f"  {name + ':':13}{text}" for name, text in sample.items()), ""]
+    scores = (summary["validation"] or {}).items()
+    lines.append(
+        f"{summary['folder']}: {summary['steps']} steps in {summary['seconds']:.0f} s, {summary['tokensPerSecond']:,.0f} tokens/s"
+        + "".join(f", {name} {value:.4g}" for name, value in scores if isinstance(value, float))
+    )
+    return "\n".join([*lines, *([summary["profile"]] if "profile" in summary else [])])

@@ -1,0 +1,30 @@
+"""The attention backends, by name."""
+
+from transept.core.attention.base import Attention
+from transept.core.attention.dense import DenseAttention
+from transept.core.attention.state import LayerState
+from transept.core.errors import UserError, suggest
+from transept.core.settings import Settings
+
+__all__ = ["Attention", "LayerState", "register_attention"]
+
+_BUILT_IN: dict[str, type[Attention]] = {
+    "dense": DenseAttention,
+}
+_registered: dict[str, type[Attention]] = {}
+
+
+def register_attention(name: str, backend: type[Attention]) -> None:
+    """Make `attention=name` build this backend."""
+    if name in _BUILT_IN:
+        raise UserError(f"The attention backend {name} is built in. Choose another name.")
+    _registered[name] = backend
+
+
+def attention_backend(settings: Settings) -> type[Attention]:
+    name, backends = settings.attention, _BUILT_IN | _registered
+    if name not in backends:
+        raise UserError(f"-attention is one of {', '.join(backends)}, not {name!r}.{suggest(name, backends)}")
+    if settings.attention_options and name in _BUILT_IN:
+        raise UserError(f"-attentionOptions is for registered backends; {name} has flags of its own.")
+    return backends[name]

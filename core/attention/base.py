@@ -1,0 +1,66 @@
+"""The one attention interface, used by the encoder, the decoder and the language model."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+from transept.core.attention.state import LayerState
+from transept.core.dropout import Dropout
+from transept.core.linear import Linear
+from transept.core.settings import Settings
+
+
+def split_heads(x: Tensor, heads: int, d_head: int) -> tuple[Tensor, ...]:
+    """[batch, length, n · heads · d_head] as n tensors [batch, heads, length, d_head]."""
+    return tuple(part.transpose(1, 2) for part in x.view(*x.shape[:2], -1, heads, d_head).unbind(2))
+
+
+def join_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+class Attention(nn.Module, ABC):
+    """Multi-head self-attention. A backend fills in `attend`; projections and caching are done here."""
+
+    shared: tuple[str, ...] = ()  # parameters that the layers of a stack have in common
+
+    def __init__(self, settings: Settings, causal: bool) -> None:
+        super().__init__()
+        self.causal, self.heads, self.d_head = causal, settings.heads, settings.d_head
+        inner = settings.heads * settings.d_head
+        self.build_projections(settings.d_model, inner, settings.attention_bias)
+        self.output = Linear(inner, settings.d_model, settings.attention_bias)
+        self.dropout = Dropout(settings.attention_dropout)
+
+    def build_projections(self, d_model: int, inner: int, bias: bool) -> None:
+        self.query_key_value = Linear(d_model, 3 * inner, bias)
+
+    def project(self, x: Tensor, memory: Tensor | None, state: LayerState) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each [batch, heads, length, d_head]."""
+        return split_heads(self.query_key_value(x), self.heads, self.d_head)
+
+    @abstractmethod
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, state: LayerState) -> Tensor:
+        """[batch, heads, queries, d_head]. The queries stand at the last positions of the keys.
+
+        A causal layer's padding follows its tokens and needs no mask; a two-way layer's is in `state.keep`.
+        """
+
+    def memory_length(self) -> int:
+        """How many of its inputs the layer wants back with the next sequence."""
+        return 0
+
+    def decoding_reach(self) -> int | None:
+        """How many keys the cache must keep, if positions are relative and decoding can go on for ever."""
+        return None
+
+    def scores_per_query(self, length: int) -> int:
+        """Keys that a query is scored against, for the estimate of memory."""
+        return length
+
+    def forward(self, x: Tensor, state: LayerState, memory: Tensor | None = None) -> Tensor:
+        """x [batch, length, d_model], with memory [batch, earlier length, d_model] before it."""
+        q, k, v = self.project(x, memory, state)
+        if state.cache is not None:
+            k, v = state.cache.append(k, v)
+        return self.output(join_heads(self.attend(q, k, v, state)))

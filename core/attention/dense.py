@@ -1,0 +1,35 @@
+"""Attention over every key (Vaswani et al. 2017): to the sequence itself, and across to a source."""
+
+from torch import Tensor, nn
+
+from transept.core.attention.base import Attention, join_heads, split_heads
+from transept.core.attention.kernels import attend, key_mask
+from transept.core.attention.state import LayerState
+from transept.core.dropout import Dropout
+from transept.core.linear import Linear
+from transept.core.settings import Settings
+
+
+class DenseAttention(Attention):
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, state: LayerState) -> Tensor:
+        return attend(q, k, v, key_mask(state.keep), self.causal, self.dropout.rate)
+
+
+class CrossAttention(nn.Module):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.heads, self.d_head = settings.heads, settings.d_head
+        inner = settings.heads * settings.d_head
+        self.query = Linear(settings.d_model, inner, settings.attention_bias)
+        self.key_value = Linear(settings.d_model, 2 * inner, settings.attention_bias)
+        self.output = Linear(inner, settings.d_model, settings.attention_bias)
+        self.dropout = Dropout(settings.attention_dropout)
+
+    def forward(self, x: Tensor, state: LayerState) -> Tensor:
+        """x [batch · beam, length, d_model]. A sentence's hypotheses share one copy of its keys."""
+        k, v = state.source_cache or split_heads(self.key_value(state.source), self.heads, self.d_head)
+        if state.cache is not None and not state.source_cache:
+            k, v = state.source_cache = [k.contiguous(), v.contiguous()]
+        q = self.query(x).view(k.shape[0], -1, self.heads, self.d_head).transpose(1, 2)
+        context = attend(q, k, v, key_mask(state.source_keep), p=self.dropout.rate)
+        return self.output(join_heads(context)).view(x.shape)

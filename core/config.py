@@ -1,0 +1,160 @@
+"""Settings in layers: defaults, then a preset or file, then flags."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from transept.core.errors import UserError, suggest
+from transept.core.options import bare, camel, checked, flag, show
+from transept.core.settings import OPTIONS, Settings
+from transept.core.text import read_lines
+
+LIMITS = ("epochs", "max_steps", "max_minutes")
+DROPOUTS = ("attention_dropout", "embedding_dropout", "residual_dropout", "activation_dropout")
+
+# A flag on the left also takes back what a preset says about the settings on the right.
+_SUPERSEDES = {
+    **dict.fromkeys(LIMITS, LIMITS),
+    "dropout": DROPOUTS,
+    "layers": ("encoder_layers", "decoder_layers"),
+    "model_type": ("layers", "encoder_layers", "decoder_layers", "d_model", "heads", "d_head", "d_ff"),
+    "d_model": ("d_head",),
+    "heads": ("d_head",),
+    "context": ("max_positions",),
+    "max_length": ("max_positions",),
+    "tokenizer": ("vocab_size",),
+    "attention": ("positions",),
+    "optimizer": ("lr",),
+    "noam_factor": ("lr",),
+    "datapath": ("dataset",),
+    "dataset": ("datapath",),
+}
+# Where 0 or nothing means "choose for me", giving it is the same as giving nothing.
+_OPEN_AT_ZERO = {
+    *("layers", "encoder_layers", "decoder_layers", "d_model", "heads", "d_head", "d_ff", "max_positions"),
+    *("vocab_size", "batch_size", "batch_split", "lr", "datapath", "dataset", *LIMITS),
+}
+
+
+def presets() -> list[str]:
+    files = resources.files("transept.configs").iterdir()
+    return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
+
+
+def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
+    """The settings that a preset or TOML file and keyword overrides describe."""
+    chosen = _typed(flags, "")
+    for one, other in (("datapath", "dataset"), ("lr", "noam_factor"), ("resume", "init_from")):
+        if chosen.get(one) and chosen.get(other):
+            raise UserError(f"{flag(one)} and {flag(other)} exclude each other. Give one of them.")
+    filed = _typed(_read_toml(str(config)), f"{config}: ") if config else {}
+    superseded = {old for new in chosen if chosen[new] != filed.get(new) for old in _SUPERSEDES.get(new, ())}
+    values = {name: value for name, value in filed.items() if name not in superseded} | chosen
+    if "dropout" in values:
+        values = dict.fromkeys(DROPOUTS, values["dropout"]) | values
+    values = {name: value for name, value in values.items() if value or name not in _OPEN_AT_ZERO}
+    # A preset's settings for a backend or mode that a flag has switched off are left behind.
+    before, after = Settings(**filed), Settings(**values)
+    for name in filed.keys() - chosen.keys():
+        if any(after.unmet_conditions(name)) and not any(before.unmet_conditions(name)):
+            values.pop(name, None)
+    return Settings(**values, given=frozenset(values))
+
+
+def refuse_idle(settings: Settings) -> None:
+    """No setting is accepted and then ignored."""
+    for name in sorted(settings.given):
+        needs = list(settings.unmet_conditions(name))
+        if needs and getattr(settings, name) != OPTIONS[name].default:
+            raise UserError(
+                f"{flag(name)} has no effect without {' and '.join(needs)}. Add that, or leave it out."
+            )
+
+
+def resumed(settings: Settings, stored: Settings) -> Settings:
+    """The stored run's settings, with those changes that leave it the same run."""
+    changed = {
+        name: getattr(settings, name)
+        for name in settings.given - {"resume", "init_from"}
+        if getattr(settings, name) != getattr(stored, name)
+    }
+    if "out_dir" in changed and Path(changed.pop("out_dir")).resolve() != Path(settings.resume).resolve():
+        raise UserError("-resume continues a run in its own folder. Leave out -outDir, or use -initFrom.")
+    if refused := [name for name in sorted(changed) if not OPTIONS[name].metadata["adjustable"]]:
+        raise UserError(
+            f"The run cannot continue with other settings: {_differences(refused, settings, stored)}. "
+            "Leave them out, or start a new run from its weights with -initFrom."
+        )
+    for group in (LIMITS, ("datapath", "dataset")):
+        if settings.given.intersection(group):
+            changed |= {name: getattr(settings, name) for name in group}
+    return replace(stored, **changed, resume=settings.resume, given=frozenset(OPTIONS))
+
+
+def inherited(settings: Settings, stored: Settings) -> Settings:
+    """`settings` with the shape and vocabulary of the model that the run starts from."""
+    fixed = {name for name in stored.given if OPTIONS[name].metadata["fixed"]}
+    if clashes := [
+        name for name in sorted(fixed & settings.given) if getattr(settings, name) != getattr(stored, name)
+    ]:
+        raise UserError(
+            f"-initFrom keeps the model's shape and vocabulary: {_differences(clashes, settings, stored)}. "
+            "Leave these out."
+        )
+    kept = (
+        "source_lang",
+        "target_lang",
+        "context",
+        "mem_len",
+        "same_length",
+        "clamp_len",
+        "hash_rounds",
+        "bucket_size",
+    )
+    taken = {name: getattr(stored, name) for name in (*fixed, *kept) if name in stored.given}
+    return replace(settings.with_defaults(**taken), given=settings.given | set(taken))
+
+
+def to_toml(settings: Settings) -> str:
+    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.stored().items())
+    return "".join(lines).replace("\x7f", "\\u007f")
+
+
+def _differences(names: list[str], new: Settings, old: Settings) -> str:
+    return "; ".join(f"{flag(n)} was {show(getattr(old, n))}, now {show(getattr(new, n))}" for n in names)
+
+
+def _typed(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    names = {bare(name): name for name in OPTIONS}
+    typed: dict[str, Any] = {}
+    for key, value in values.items():
+        name = names.get(bare(key))
+        if name is None:
+            raise UserError(f"{origin}There is no setting {key!r}.{suggest(key, map(camel, OPTIONS))}")
+        if name in typed:
+            raise UserError(f"{origin}{camel(name)} is set twice. Remove one.")
+        try:
+            typed[name] = checked(OPTIONS[name], value)
+        except UserError as error:
+            raise UserError(f"{origin}{error}") from None
+    return typed
+
+
+def _read_toml(config: str) -> dict[str, Any]:
+    if Path(config).is_file():
+        text = "\n".join(read_lines(Path(config), normalize=False, remedy="Save the file as UTF-8."))
+    elif config in presets():
+        text = (resources.files("transept.configs") / f"{config}.toml").read_text(encoding="utf-8")
+    else:
+        raise UserError(
+            f"-config {config} is neither a file nor a preset.{suggest(config, presets())} "
+            f"The presets are {', '.join(presets())}."
+        )
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{config} is not valid TOML: {error}.") from None

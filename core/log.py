@@ -1,0 +1,46 @@
+"""Messages and progress bars, on standard error."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("transept")
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "replaces_bar", False):
+            tqdm.write(record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def attached(handler: logging.Handler) -> Iterator[None]:
+    """Send our messages to `handler` for a while, and leave the logger as it was."""
+    level, propagate = log.level, log.propagate
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+        handler.close()
+
+
+@contextmanager
+def console(show: bool = True) -> Iterator[None]:
+    """Print our messages, unless an outer call already does."""
+    printing = any(isinstance(handler, _AboveBars) for handler in log.handlers)
+    with attached(_AboveBars() if show and not printing else logging.NullHandler()):
+        yield
+
+
+def progress(description: str, show: bool = True, **options: Any) -> "tqdm[Any]":
+    """A bar that appears only on a terminal."""
+    return tqdm(desc=description, disable=None if show else True, leave=False, dynamic_ncols=True, **options)

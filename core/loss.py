@@ -1,0 +1,113 @@
+"""The output projection and its loss, computed together in chunks so that the full logits never exist."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from transept.core.linear import Linear, product, weight_gradient
+
+
+def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    """A CPU wants the logits in its cache; a GPU wants few, large launches."""
+    return 512 if device.type == "cpu" else min(4096, max(512, (1 << 27) // vocabulary))
+
+
+class _ProjectedCrossEntropy(torch.autograd.Function):
+    """Takes the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        smoothing: float,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        vocabulary, exact = len(weight), weight.dtype
+        low_weight, low_bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        grad_bias = None if bias is None else torch.zeros_like(bias)
+        # Smoothing's share of the loss needs only the mean logit, which is linear in the hidden states.
+        total = -smoothing * (hidden.sum(0, dtype=exact) @ weight.mean(0))
+        if bias is not None:
+            total -= smoothing * len(hidden) * bias.mean()
+        rows = chunk_rows(vocabulary, hidden.device)
+        for start in range(0, len(hidden), rows):
+            x, wanted = hidden[start : start + rows].to(dtype), targets[start : start + rows, None]
+            logits = product(x, low_weight, low_bias)
+            grad = logits.softmax(-1)
+            # The largest probability never underflows, so it gives the log-sum-exp in any precision.
+            log_sum = logits.amax(-1).to(exact) - grad.amax(-1).to(exact).log()
+            total += (log_sum - (1 - smoothing) * logits.gather(1, wanted)[:, 0].to(exact)).sum()
+            grad.scatter_(1, wanted, (grad.gather(1, wanted).to(exact) - (1 - smoothing)).to(dtype))
+            if smoothing:
+                grad -= smoothing / vocabulary
+            grad_hidden[start : start + rows] = product(grad, low_weight.t())
+            grad_weight += weight_gradient(grad, x)
+            if grad_bias is not None:
+                grad_bias += grad.sum(0)
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None, None
+
+
+def projected_cross_entropy(
+    projection: Linear, hidden: Tensor, targets: Tensor, smoothing: float = 0.0
+) -> Tensor:
+    """The summed, label-smoothed cross-entropy of projection(hidden [tokens, width]) with targets [tokens]."""
+    hidden, weight, bias = projection.operands(hidden)
+    kind = hidden.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return _ProjectedCrossEntropy.apply(hidden, weight, bias, targets, smoothing, weight.dtype)
+    with torch.autocast(kind, enabled=False):
+        return _ProjectedCrossEntropy.apply(
+            hidden, weight, bias, targets, smoothing, torch.get_autocast_dtype(kind)
+        )
+
+
+class Output(nn.Module):
+    """Hidden states [tokens, d_model] to a distribution over the vocabulary."""
+
+    vocabulary: int
+
+    def loss(self, hidden: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        """The training loss, summed over the tokens."""
+        raise NotImplementedError
+
+    def log_probs(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary]"""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's negative log-likelihood, and whether it was the likeliest."""
+        rows = chunk_rows(self.vocabulary, hidden.device)
+        losses, hits = [], []
+        for x, wanted in zip(hidden.split(rows), targets.split(rows)):
+            log_probs = self.log_probs(x)
+            chosen = log_probs.gather(1, wanted[:, None])[:, 0]
+            losses.append(-chosen)
+            hits.append(chosen >= log_probs.amax(-1))
+        return torch.cat(losses), torch.cat(hits)
+
+
+class SoftmaxOutput(Output):
+    def __init__(self, d_model: int, vocabulary: int, bias: bool, tied: nn.Embedding | None) -> None:
+        super().__init__()
+        self.vocabulary = vocabulary
+        self.projection = Linear(d_model, vocabulary, bias)
+        if tied is not None:
+            self.projection.weight = tied.weight
+
+    def loss(self, hidden: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        return projected_cross_entropy(self.projection, hidden, targets, smoothing)
+
+    def log_probs(self, hidden: Tensor) -> Tensor:
+        logits = self.projection(hidden)
+        return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))

@@ -1,0 +1,111 @@
+"""What the hardware at hand can do. Fast paths are chosen from these answers, never from timings."""
+
+import ctypes
+import functools
+import os
+import platform
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from transept.core.errors import UserError
+
+
+@functools.cache
+def _cpu() -> Mapping[str, Any]:
+    return torch.cpu.get_capabilities()
+
+
+def cpu_has(*features: str) -> bool:
+    """Whether the CPU has one of these wide instruction sets, and PyTorch may use it."""
+    usable = torch.backends.cpu.get_cpu_capability() not in ("DEFAULT", "AVX2")
+    return usable and torch.backends.mkldnn.is_available() and any(_cpu().get(name) for name in features)
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors, where oneDNN multiplies fp32 twice as fast."""
+    return "AMD" in _cpu().get("cpu_name", "") and cpu_has("avx512_f")
+
+
+def computes_in(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the device has arithmetic units for a 16-bit float type."""
+    if device.type == "cuda":
+        return dtype == torch.float16 or torch.cuda.get_device_capability(device)[0] >= 8
+    if dtype == torch.bfloat16:
+        return cpu_has("avx512_bf16", "amx_bf16", "bf16")
+    return cpu_has("avx512_fp16", "amx_fp16")
+
+
+def choose_devices(names: Sequence[str]) -> list[torch.device]:
+    """The devices that `-devices` names: by default every GPU, else the CPU."""
+    count = torch.cuda.device_count()
+    names = (
+        [str(name).lower().removeprefix("cuda:") for name in names]
+        or [str(i) for i in range(count)]
+        or ["cpu"]
+    )
+    if set(names) == {"cpu"}:
+        return [torch.device("cpu")] * len(names)
+    if not all(name.isdecimal() for name in names) or len(set(names)) < len(names):
+        raise UserError(
+            f"-devices takes different GPU numbers, or cpu once for each rank; not {' '.join(names)}."
+        )
+    if missing := [name for name in names if int(name) >= count]:
+        remedy = (
+            f"The GPUs here are 0 to {count - 1}." if count else "PyTorch sees no GPU here. Use -devices cpu."
+        )
+        raise UserError(f"-devices names GPU {', '.join(missing)}. {remedy}")
+    return [torch.device("cuda", int(name)) for name in names]
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{_cpu().get('cpu_name') or platform.machine()} CPU, {torch.get_num_threads()} threads"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that can still be had on the device, within a container's limit if there is one."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for file in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if file.is_file() and (limit := file.read_text().strip()).isdigit():
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes held so far: tensors on a GPU, the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if platform.system() == "Windows":
+        return getattr(psutil.Process().memory_info(), "peak_wset", 0)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def tune_process() -> None:
+    """Process-wide tuning. The commands call it; a program that imports the library decides for itself."""
+    # Every batch shape needs its own generated kernels, and an epoch has more than the default 1,024.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed tensors' pages, or every step pays to fault them in again.
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 256 << 20)
+        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -1,0 +1,84 @@
+"""Mixed precision: which 16-bit form is fast on a device, and the loss scale that fp16 needs."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from transept.core.attention.kernels import steady_kernels
+from transept.core.machine import computes_in
+from transept.core.settings import Settings
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_DESCRIPTIONS = {
+    "fp32": "fp32",
+    "bf16": "bf16 autocast",
+    "fp16": "fp16 autocast with dynamic loss scaling",
+    "storage": "fp32 arithmetic, with saved activations kept in bf16",
+}
+
+
+class Precision:
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.device, self.kind = device, "fp32"
+        if settings.amp_dtype != "auto":
+            self.kind = settings.amp_dtype
+        elif settings.train_mode == "automp":
+            older = "fp16" if device.type == "cuda" else "storage"
+            self.kind = "bf16" if computes_in(torch.bfloat16, device) else older
+
+    def __str__(self) -> str:
+        emulated = self.kind in DTYPES and not computes_in(DTYPES[self.kind], self.device)
+        return _DESCRIPTIONS[self.kind] + (", which this device only emulates, slowly" if emulated else "")
+
+    def backward(self) -> AbstractContextManager[None]:
+        """The context of the backward pass, in which a recomputed layer must meet the same kernels."""
+        return steady_kernels() if self.device.type == "cuda" else nullcontext()
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """The context of the forward pass and the loss."""
+        with ExitStack() as stack:
+            stack.enter_context(self.backward())
+            if self.kind in DTYPES:
+                stack.enter_context(torch.autocast(self.device.type, DTYPES[self.kind]))
+            elif self.kind == "storage":
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_narrow, _widen))
+            yield
+
+
+def _narrow(saved: Tensor) -> tuple[Tensor, torch.dtype]:
+    """Activations go to bf16. Weights are held anyway, and statistics such as a log-sum-exp must stay exact."""
+    origin = saved if saved._base is None else saved._base
+    if saved.dtype != torch.float32 or origin.grad_fn is None:
+        return saved.detach(), saved.dtype
+    if "narrowed" not in saved.__dict__:  # two operators often save the same tensor
+        saved.__dict__["narrowed"] = saved.detach().bfloat16()
+    return saved.__dict__["narrowed"], saved.dtype
+
+
+def _widen(packed: tuple[Tensor, torch.dtype]) -> Tensor:
+    return packed[0].to(packed[1])
+
+
+@dataclass
+class LossScale:
+    """Halved on an overflow, down to a floor of 1, and doubled after 1,000 clean steps."""
+
+    value: float = 2.0**16
+    clean_steps: int = 0
+
+    def back_off(self) -> bool:
+        """Whether a smaller scale is left to try."""
+        self.clean_steps = 0
+        if self.value <= 1:
+            return False
+        self.value /= 2
+        return True
+
+    def count_clean_step(self) -> None:
+        self.clean_steps += 1
+        if self.clean_steps == 1000:
+            self.value, self.clean_steps = min(2 * self.value, 2.0**24), 0

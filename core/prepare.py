@@ -1,0 +1,63 @@
+"""All that is done to a plain model for training, in the one order that works."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from transept.core.checkpoint import load_weights
+from transept.core.layers import Layer
+from transept.core.precision import DTYPES
+from transept.core.quantization.aware import is_range, make_quantization_aware
+from transept.core.quantization.scheme import Scheme
+from transept.core.ranks import Ranks
+from transept.core.settings import Settings
+from transept.profiling.ranges import span
+
+
+def prepare(
+    model: nn.Module, settings: Settings, ranks: Ranks, weights: dict[str, Tensor] | None = None
+) -> nn.Module:
+    """Changes `model` in place, and returns what the forward pass is to call."""
+    if weights:
+        load_weights(model, {name: weight for name, weight in weights.items() if not is_range(name)})
+    if settings.train_mode == "manmp":
+        make_quantization_aware(model, Scheme.of(settings), settings.quant_start_step, ranks)
+        model.load_state_dict(
+            {name: weight for name, weight in (weights or {}).items() if is_range(name)}, strict=False
+        )
+    model.to(ranks.device)
+    for layer in (module for module in model.modules() if isinstance(module, Layer)):
+        forward: Any = layer.forward
+        if settings.compile:
+            forward = torch.compile(forward, dynamic=True)
+        if settings.recompute:
+            forward = partial(checkpoint, forward, use_reentrant=False)
+        if settings.compile or settings.recompute:
+            vars(layer)["forward"] = partial(_while_training, layer, forward)
+    # LAYERS
+    if ranks.size == 1:
+        return model
+    parallel = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+    parallel.register_comm_hook(DTYPES.get(settings.reduce_dtype, torch.float32), _all_reduce)
+    return parallel
+
+
+def _while_training(layer: Layer, forward: Any, *inputs: Any) -> Tensor:
+    """Validation and decoding stay plain: their many shapes would each be compiled."""
+    return forward(*inputs) if layer.training else Layer.forward(layer, *inputs)
+
+
+def _all_reduce(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Starts averaging a bucket of gradients, while the backward pass goes on."""
+    grads = bucket.buffer()
+    with span("All-reduce"):
+        sent = grads.div_(dist.get_world_size()).to(dtype)
+        work = dist.all_reduce(sent, async_op=True)
+        if bucket.is_last():  # nothing is left to overlap, so the range shows what the exchange really costs
+            work.wait()
+    return work.get_future().then(lambda done: grads.copy_(done.value()[0]))

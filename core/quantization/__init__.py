@@ -1,0 +1,1 @@
+"""Quantization, applied to a plain model from outside."""

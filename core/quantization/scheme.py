@@ -1,0 +1,92 @@
+"""Symmetric linear quantization (Zafrir et al. 2019): q = clamp(round(x·s), ±(2^(b-1) − 1))."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from transept.core.errors import UserError
+from transept.core.settings import Settings
+
+_SMALLEST_RANGE = 1e-20  # keeps the scale of an all-zero row finite
+
+
+@dataclass(frozen=True)
+class Scheme:
+    weight_bits: int = 8
+    activation_bits: int = 8
+    requantize_outputs: bool = False
+    per_row: bool = True
+    dynamic: bool = True  # activation ranges for each token, rather than a frozen average
+
+    def __post_init__(self) -> None:
+        if not (2 <= self.weight_bits <= 16 and 2 <= self.activation_bits <= 16):
+            raise UserError(
+                f"-weightBits and -activationBits are from 2 to 16, not {self.weight_bits} and {self.activation_bits}."
+            )
+
+    @classmethod
+    def of(cls, s: Settings) -> "Scheme":
+        """The scheme that a `manmp` run trains for."""
+        return cls(
+            s.weight_bits,
+            s.activation_bits,
+            s.requantize_outputs,
+            s.weight_scales == "row",
+            s.activation_ranges == "dynamic",
+        )
+
+    def __str__(self) -> str:
+        return f"{self.weight_bits}-bit weights and {self.activation_bits}-bit activations"
+
+
+def largest(bits: int) -> int:
+    return (1 << (bits - 1)) - 1
+
+
+def row_ranges(x: Tensor) -> Tensor:
+    """[..., 1]: the largest magnitude in each row."""
+    return x.abs().amax(-1, keepdim=True).float().clamp_min_(_SMALLEST_RANGE)
+
+
+def weight_ranges(weight: Tensor, per_row: bool) -> Tensor:
+    ranges = row_ranges(weight)
+    return ranges if per_row else ranges.amax(0, keepdim=True)
+
+
+def to_levels(x: Tensor, bits: int, ranges: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Whole numbers, still as floats, and the step between them. By default each row has its own range."""
+    top = largest(bits)
+    steps = (row_ranges(x) if ranges is None else ranges.clamp_min(_SMALLEST_RANGE)).div_(top)
+    levels = x.float().div(steps).round_()
+    return levels if ranges is None else levels.clamp_(-top, top), steps
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bits: int, ranges: Tensor | None) -> Tensor:
+        levels, steps = to_levels(x, bits, ranges)
+        return (levels * steps if torch.compiler.is_compiling() else levels.mul_(steps)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad, None, None
+
+
+def fake_quantize(x: Tensor, bits: int, ranges: Tensor | None = None) -> Tensor:
+    """`x` rounded to its levels. The gradient passes as if it had not been."""
+    return _StraightThrough.apply(x, bits, ranges)
+
+
+def swap_modules(model: nn.Module, replacement: Callable[[str, nn.Module], nn.Module | None]) -> None:
+    """Put `replacement(name, module)` in the place of each module for which it gives one."""
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if (new := replacement(name, module)) is not None:
+            model.set_submodule(name, new)
+
+
+def feeds_softmax(name: str) -> bool:
+    """Logits are never requantized: nothing multiplies them again, and rounding would only make ties."""
+    return name.startswith("output.")

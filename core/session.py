@@ -1,0 +1,198 @@
+"""A run from its settings to its summary, on one rank or several."""
+
+import logging
+import logging.handlers
+import shlex
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from transept.core import config
+from transept.core.attention import attention_backend
+from transept.core.checkpoint import LAST, Checkpoint
+from transept.core.curves import plot_curves
+from transept.core.defaults import with_schedule
+from transept.core.errors import UserError
+from transept.core.files import to_json, write_text
+from transept.core.launch import launch
+from transept.core.log import attached, console, log
+from transept.core.machine import choose_devices, describe, peak_memory
+from transept.core.memory_plan import plan_split
+from transept.core.prepare import prepare
+from transept.core.ranks import Ranks, join_ranks, launched
+from transept.core.reporting import require_tensorboard
+from transept.core.run_folder import CONFIG, SUMMARY, claim_folder, refuse_taken
+from transept.core.settings import Settings
+from transept.core.step import Stepper
+from transept.core.task import Task
+from transept.core.tokenizers import Tokenizer
+from transept.core.trainer import Trainer
+
+TaskMaker = Callable[[Settings, list[Tokenizer] | None, Ranks], Task]
+
+
+@dataclass(frozen=True)
+class Run:
+    """What training returns: the run's folder, and the content of its summary.json."""
+
+    folder: Path
+    summary: dict[str, Any]
+
+
+def starting_point(settings: Settings) -> tuple[Settings, Checkpoint | None]:
+    """The settings completed from the run to resume, or the model to start from; and that checkpoint."""
+    if settings.resume:
+        folder = Path(settings.resume).expanduser()
+        if (folder / LAST).is_file():
+            start = Checkpoint.load(folder / LAST)
+            if not start.training:
+                raise UserError(
+                    f"{folder / LAST} holds weights alone. Start a new run from it with -initFrom."
+                )
+            return config.resumed(settings, start.settings), start
+        if not (folder / CONFIG).is_file():
+            raise UserError(f"-resume needs a run's folder, and {folder} holds no {LAST}.")
+        settings = config.resumed(
+            settings, config.load_settings(folder / CONFIG)
+        )  # it ended before its first save
+    if settings.init_from:
+        start = Checkpoint.load(settings.init_from)
+        if start.quantization:
+            raise UserError(
+                f"{settings.init_from} is stored as integers. Start from the float model it was made from."
+            )
+        return config.inherited(settings, start.settings), replace(start, training=None)
+    return settings, None
+
+
+def run_training(settings: Settings, make_tasks: dict[str, TaskMaker]) -> Run:
+    """Train the task that the settings name, starting more processes if they name several devices."""
+    resolved, start = starting_point(settings)
+    if resolved.task not in make_tasks:
+        raise UserError(f"These settings are for -task {resolved.task}. Use transept.{resolved.task}.train.")
+    config.refuse_idle(resolved)
+    attention_backend(resolved)
+    if resolved.tensorboard:
+        require_tensorboard()
+    if resolved.out_dir:
+        refuse_taken(Path(resolved.out_dir).expanduser())
+    count = len(choose_devices(resolved.devices))
+    if count == 1 or launched():
+        return _run_rank(resolved, start, make_tasks[resolved.task], "env://")
+    del start
+    return launch(count, partial(_open_and_run_rank, settings, make_tasks[resolved.task]))
+
+
+def _open_and_run_rank(settings: Settings, make_task: TaskMaker, rendezvous: str) -> Run:
+    return _run_rank(*starting_point(settings), make_task, rendezvous)
+
+
+def _run_rank(settings: Settings, start: Checkpoint | None, make_task: TaskMaker, rendezvous: str) -> Run:
+    began = time.perf_counter()
+    with join_ranks(settings.devices, rendezvous) as ranks, ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
+        stack.enter_context(console(ranks.leads))
+        # Messages wait here for the folder, which is made only once the data and the settings prove good.
+        logfile = logging.handlers.MemoryHandler(capacity=1)
+        stack.enter_context(attached(logfile))
+        task = make_task(settings, start.tokenizers if start else None, ranks)
+        stepper = _build_stepper(task, start)
+        folder = stack.enter_context(claim_folder(settings)) if ranks.leads else None
+        if folder:
+            logfile.setTarget(stack.enter_context(_log_handler(folder / "logfile")))
+        trainer = Trainer(stepper, folder, start.training if start else None)
+        if start and start.training and settings.batch_split != start.settings.batch_split:
+            stepper.split = task.settings.batch_split
+        del start
+        return _fit(trainer, began)
+
+
+def _log_handler(path: Path) -> Any:
+    from contextlib import closing
+
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    return closing(handler)
+
+
+def _build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
+    ranks, resumed = task.ranks, start.training if start else None
+    if len(set(ranks.gather(task.fingerprint))) > 1:
+        raise UserError("The ranks read different data. Give every machine the same corpus and settings.")
+    if resumed and resumed["fingerprint"] != task.fingerprint:
+        raise UserError(
+            f"The data ({task.label}) is not what this run was trained on. "
+            "Point -datapath at the original, or fine-tune on the new data with -initFrom."
+        )
+    task.settings = with_schedule(task.settings, task.steps_per_epoch)
+    if resumed and len(resumed["splits"]) != ranks.size:
+        task.settings = replace(task.settings, batch_split=0)
+    task.settings = s = replace(task.settings, batch_split=plan_split(task))
+    if s.reduce_dtype != "fp32" and ranks.size == 1 and not s.resume:
+        raise UserError("-reduceDtype has no effect on one device. Leave it out.")
+    torch.default_generator.manual_seed(s.seed)
+    model = task.build_model()
+    stepper = Stepper(task, model, prepare(model, s, ranks, start.weights if start else None))
+    where = describe(ranks.device) + (f" × {ranks.size} ranks" if ranks.size > 1 else "")
+    log.info(f"Model: {_parameters(model):,} parameters, {s.attention} attention, on {where}.")
+    log.info(f"-trainMode {s.train_mode}: {stepper.precision}.")
+    return stepper
+
+
+def _parameters(model: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _fit(trainer: Trainer, began: float) -> Run:
+    task, folder, p = trainer.task, trainer.folder, trainer.progress
+    earlier_seconds = p.seconds
+    if trainer.finished:
+        log.info(f"This run is finished: {trainer.finished}. Raise that limit to go on.")
+    else:
+        if folder:
+            write_text(folder / CONFIG, config.to_toml(trainer.settings))
+        log.info(
+            f"{'Resuming at step ' + str(p.step) if p.step else 'Training'} in {folder}, {task.steps_per_epoch} steps an epoch."
+        )
+        trainer.fit()
+        if trainer.signal:
+            log.info(
+                f"Stopped and saved at step {p.step}. To go on: transept train -resume {shlex.quote(str(folder))}"
+            )
+        else:
+            log.info(f"Finished: {trainer.finished}.")
+    peak = int(task.ranks.reduce([peak_memory(task.ranks.device)], largest=True)[0])
+    if not folder:
+        return Run(Path(), {})
+    with torch.no_grad(), trainer.stepper.precision.backward():
+        samples = [] if trainer.signal else task.samples(trainer.model.eval())
+    if hasattr(trainer, "reporter") and trainer.reporter.metrics:
+        plot_curves(trainer.reporter.metrics.records(), task.label, folder / "curves.png")
+    summary = {
+        "task": trainer.settings.task,
+        "data": task.label,
+        "folder": str(folder),
+        "steps": p.step,
+        "skippedSteps": p.skipped,
+        "parameters": _parameters(trainer.model),
+        "seconds": earlier_seconds + time.perf_counter() - began,
+        "trainingSeconds": p.step_seconds,
+        "tokensPerSecond": p.tokens / p.step_seconds,
+        "peakMemoryBytes": peak,
+        "validationLoss": p.validation["loss"] if p.validation else None,
+        "validation": p.validation,
+        "precision": trainer.stepper.precision.kind,
+        "device": describe(task.ranks.device),
+        "ranks": task.ranks.size,
+        "stoppedBySignal": trainer.signal,
+        "samples": samples,
+    }
+    if hasattr(trainer, "reporter") or not (folder / SUMMARY).exists():
+        write_text(folder / SUMMARY, to_json(summary, indent=2) + "\n")
+    return Run(folder, summary)

@@ -1,0 +1,50 @@
+"""Words and sentences, by spaCy's rules for a language; and the way back from words to text."""
+
+import functools
+import re
+from typing import Any
+
+_CLOSERS = re.compile(r"[.,;:!?%)\]}…”’]+|['’](s|re|ve|ll|d|m)|n['’]t|-\w+", re.IGNORECASE)
+_OPENERS = re.compile(r"[(\[{¿¡„“$£#]")
+_ELISION = re.compile(r"\w+['’]")
+
+
+@functools.cache
+def _pipeline(language: str) -> Any:
+    import spacy
+
+    try:
+        pipeline = spacy.blank(language)
+    except ImportError:  # an unknown language, or one whose segmenter is a package of its own
+        pipeline = spacy.blank("xx")
+    pipeline.add_pipe("sentencizer")
+    return pipeline
+
+
+def split_words(text: str, language: str) -> list[str]:
+    return [token.text for token in _pipeline(language).tokenizer(text) if not token.is_space]
+
+
+def split_sentences(text: str, language: str) -> list[str]:
+    sentences = (sentence.text.strip() for sentence in _pipeline(language)(text).sents)
+    return [sentence for sentence in sentences if sentence]
+
+
+def join_words(words: list[str], language: str) -> str:
+    """Text with the usual spacing around punctuation, clitics, hyphens and quotes."""
+    parts: list[str] = []
+    glue, quoted = True, False
+    for word in words:
+        closes = bool(_CLOSERS.fullmatch(word)) or word in ("-", "/")
+        opens = bool(_OPENERS.fullmatch(word)) or word in ("-", "/")
+        if word == '"':
+            closes, opens, quoted = quoted, not quoted, not quoted
+        elif language == "de" and word == "“":
+            closes, opens = True, False
+        elif language == "fr" and word in ("?", "!", ";", ":"):
+            closes = False
+        elif language in ("fr", "it", "ca") and _ELISION.fullmatch(word):
+            opens = True
+        parts.append(word if glue or closes else " " + word)
+        glue = opens
+    return "".join(parts)

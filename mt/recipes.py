@@ -1,0 +1,65 @@
+"""`-modelType auto`: a shape, a vocabulary and a Noam schedule that suit the corpus and the device."""
+
+import math
+from typing import Any
+
+import torch
+
+from transept.core.defaults import MODEL_TYPES, with_recipe
+from transept.core.log import log
+from transept.core.settings import Settings
+
+_KEYS = (
+    "encoder_layers",
+    "decoder_layers",
+    "d_model",
+    "heads",
+    "d_ff",
+    "dropout",
+    "batch_size",
+    "warmup",
+    "noam_factor",
+)
+# For corpora of up to so many pairs: the values of _KEYS, and how many pairs the run should see in all.
+_CPU = (
+    (10_000, (2, 1, 128, 4, 256, 0.2, 1024, 300, 0.7), 120_000),
+    (100_000, (3, 2, 128, 4, 384, 0.1, 2048, 400, 1.2), 450_000),
+    (math.inf, (4, 2, 256, 4, 1024, 0.05, 4096, 1000, 1.2), 3_000_000),
+)
+_GPU = (
+    (10_000, (2, 2, 128, 4, 256, 0.3, 1024, 400, 0.7), 250_000),
+    (100_000, (4, 3, 256, 4, 512, 0.25, 4096, 800, 1.2), 1_200_000),
+    (1_000_000, (6, 3, 512, 8, 1024, 0.2, 8192, 2000, 1.0), 8_000_000),
+    (math.inf, (6, 6, 512, 8, 2048, 0.1, 16384, 2000, 1.0), 30_000_000),
+)
+_SAMPLE = (2, 1, 128, 4, 256, 0.0, 1024, 100, 0.5), 64_000
+_VOCABULARIES = ((10_000, 2000), (100_000, 4000), (1_000_000, 16_000), (math.inf, 32_000))
+
+
+def with_model_type(settings: Settings, pairs: int, device: torch.device, sample: bool) -> Settings:
+    auto = settings.model_type == "auto"
+    recipe = _auto(pairs, device, sample) if auto else dict(MODEL_TYPES[settings.model_type])
+    if auto and settings.schedule != "noam":
+        del recipe["cooldown"], recipe["noam_factor"]
+    if settings.tokenizer == "subword":
+        size = next(size for most, size in _VOCABULARIES if pairs <= most)
+        recipe["vocab_size"] = 1000 if sample else size if auto else max(size, 8000)
+    elif settings.tokenizer in ("word", "space"):
+        recipe["vocab_size"] = 50_000
+    s = with_recipe(settings, recipe)
+    if auto and not s.resume:
+        log.info(
+            f"-modelType auto, for {pairs:,} pairs on {device.type}: {s.encoder_layers}+{s.decoder_layers} layers, "
+            f"d={s.d_model}, {s.heads} heads, ff {s.d_ff}, dropout {s.dropout:g}, batches of {s.batch_size} tokens"
+            + (f", {s.epochs} epochs." if s.epochs else ".")
+        )
+    return s
+
+
+def _auto(pairs: int, device: torch.device, sample: bool) -> dict[str, Any]:
+    tiers = _GPU if device.type == "cuda" else _CPU
+    values, budget = (
+        _SAMPLE if sample else next((values, budget) for most, values, budget in tiers if pairs <= most)
+    )
+    epochs = max(2, min(60, round(budget / max(1, pairs))))
+    return dict(zip(_KEYS, values)) | {"epochs": epochs, "cooldown": 0.4}

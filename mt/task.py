@@ -1,0 +1,123 @@
+"""Translation, as the trainer sees it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from transept.core.cache import cached_value, digest
+from transept.core.datasets import locate_data
+from transept.core.log import log
+from transept.core.ranks import Ranks, share_of
+from transept.core.settings import Settings
+from transept.core.task import Task, Work
+from transept.core.tokenizers import Tokenizer
+from transept.mt.batching import BatchPlan, collate
+from transept.mt.corpus import Corpus, in_memory, no_split, open_corpus
+from transept.mt.model import Transformer, build_model
+from transept.mt.recipes import with_model_type
+from transept.mt.scoring import corpus_bleu
+from transept.mt.tables import Pair
+from transept.mt.tokenized import corpus_tokenizers, tokenize
+from transept.mt.translator import Translator
+
+VALID_BATCH_TOKENS = 4096
+
+
+class TranslationTask(Task):
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizers: list[Tokenizer] | None,
+        ranks: Ranks,
+        pairs: Sequence[Pair] | None = None,
+        valid_pairs: Sequence[Pair] | None = None,
+    ) -> None:
+        """The corpus is `pairs` if they are given, and otherwise the one that the settings name."""
+        path = locate_data(settings) if pairs is None else None
+        sample = pairs is None and path is None
+        if sample:
+            log.info(
+                "No data was given and there is no data/ folder: training on the built-in synthetic English-French sample."
+            )
+        if pairs is None:
+            corpus = open_corpus(path, settings)
+        else:
+            valid = None if valid_pairs is None else in_memory(valid_pairs, "valid")
+            corpus = Corpus("pairs given in Python", in_memory(pairs, "train"), valid).with_held_out(
+                settings.seed
+            )
+        if path and not settings.dataset:
+            settings = replace(settings, datapath=str(path.resolve()))
+            if not corpus.train:
+                raise no_split(path, "train", settings)
+        assert corpus.train and corpus.valid
+        self.ranks, self.label = ranks, corpus.label
+        self.settings = s = with_model_type(settings, corpus.train.count, ranks.device, sample)
+        self.tokenizers = tokenizers or corpus_tokenizers(corpus.train, s)
+        self.train, self.valid = (
+            tokenize(split, self.tokenizers, s.max_length) for split in (corpus.train, corpus.valid)
+        )
+        self.fingerprint = digest(self.train.key, self.valid.key)
+        texts, skipped = corpus.valid, set(self.valid.skipped.tolist())
+        listed = cached_value(digest("texts", texts.key), lambda: list(texts.read()))
+        self.valid_texts = [pair for index, pair in enumerate(listed) if index not in skipped]
+        self.plan = BatchPlan(self.train, s.batch_size, s.seed)
+        self.valid_plan = BatchPlan(self.valid, min(s.batch_size, VALID_BATCH_TOKENS), s.seed)
+        self.steps_per_epoch, self.largest_batch = len(self.plan), self.plan.largest
+
+    def build_model(self) -> Transformer:
+        return build_model(self.settings, self.tokenizers)
+
+    def load(self, epoch: int, index: int, split: int) -> Work:
+        rows = self.plan.shuffled(epoch, index)
+        tokens = int(self.train.target.lengths[rows].sum()) + len(rows)
+        ours = rows[share_of(len(rows), self.ranks.rank, self.ranks.size)]
+        if not len(ours):  # a rank with no sentence still takes part in the exchange, with a zero gradient
+            return Work([collate(self.train, rows[:1], scored=False)], tokens)
+        return Work(
+            [collate(self.train, part) for part in np.array_split(ours, min(split, len(ours)))], tokens
+        )
+
+    def validate(self, model: Transformer, max_batches: int) -> dict[str, Any]:
+        # Batches are sorted by length, so a capped validation takes them from all over.
+        count = min(max_batches or len(self.valid_plan), len(self.valid_plan))
+        chosen = [
+            self.valid_plan.in_order((2 * i + 1) * len(self.valid_plan) // (2 * count)) for i in range(count)
+        ]
+        loss, correct, tokens, pairs = 0.0, 0, 0, []
+        for rows in chosen[self.ranks.rank :: self.ranks.size]:
+            batch = collate(self.valid, rows).map(lambda x: x.to(self.ranks.device))
+            losses, hits = model.output.score(batch.pick(model(*batch.inputs)), batch.targets)
+            loss, correct, tokens = (
+                loss + float(losses.double().sum()),
+                correct + int(hits.sum()),
+                tokens + len(hits),
+            )
+            pairs += [self.valid_texts[row] for row in rows]
+        translations = Translator(model, self.tokenizers, self.settings).translate(
+            [source for source, _ in pairs]
+        )
+        scored = [
+            (text, pair[1])
+            for share in self.ranks.gather(list(zip(translations, pairs)))
+            for text, pair in share
+        ]
+        bleu = corpus_bleu(
+            [text for text, _ in scored], [reference for _, reference in scored], self.settings.target_lang
+        )
+        totals = self.ranks.reduce([loss, correct, tokens])
+        return {
+            "loss": totals[0] / totals[2],
+            "bleu": bleu,
+            "accuracy": totals[1] / totals[2],
+            "tokens": int(totals[2]),
+        }
+
+    def samples(self, model: Transformer) -> list[dict[str, str]]:
+        pairs = self.valid_texts[:5]
+        translations = Translator(model, self.tokenizers, self.settings).translate(
+            [source for source, _ in pairs]
+        )
+        return [{"source": s, "reference": r, "translation": t} for (s, r), t in zip(pairs, translations)]

@@ -1,0 +1,108 @@
+"""One annotation, three listeners: NVTX always, torch.profiler and our timers when they are on."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import nvtx
+
+PHASES = ("Data", "Forward pass", "Loss compute", "Backward pass", "Optimizer step")
+
+
+def group_name(name: str) -> str:
+    """`Batch: 7` and `Batch: 8` are two calls of `Batch`."""
+    return re.sub(r":\s*\d+$", "", name) or name
+
+
+@dataclass
+class Timed:
+    """A node of the call tree."""
+
+    name: str
+    calls: int = 0
+    seconds: float = 0.0
+    max_seconds: float = 0.0
+    children: dict[str, "Timed"] = field(default_factory=dict)
+
+    def as_dict(self) -> dict[str, Any]:
+        children = [child.as_dict() for child in self.children.values()]
+        own = {
+            "name": self.name,
+            "calls": self.calls,
+            "seconds": self.seconds,
+            "maxSeconds": self.max_seconds,
+        }
+        return own | {"children": children}
+
+
+class Timers:
+    """Builds the call tree of the ranges that open while it listens."""
+
+    def __init__(self, synchronize: Callable[[], None] = lambda: None) -> None:
+        self.root = Timed("")
+        self._synchronize = synchronize
+        self._open: list[tuple[Timed, float]] = [(self.root, 0.0)]
+
+    def push(self, name: str) -> None:
+        name = group_name(name)
+        siblings = self._open[-1][0].children
+        self._synchronize()
+        self._open.append((siblings.get(name) or siblings.setdefault(name, Timed(name)), time.perf_counter()))
+
+    def pop(self) -> None:
+        self._synchronize()
+        node, start = self._open.pop()
+        seconds = time.perf_counter() - start
+        node.calls += 1
+        node.seconds += seconds
+        node.max_seconds = max(node.max_seconds, seconds)
+
+    @property
+    def path(self) -> list[str]:
+        """The names of the open ranges, outermost first."""
+        return [node.name for node, _ in self._open[1:]]
+
+
+_timers: Timers | None = None
+
+
+@contextmanager
+def listening(timers: Timers | None) -> Iterator[None]:
+    """Send ranges to `timers`, or to none, in place of whichever listened before."""
+    global _timers
+    previous, _timers = _timers, timers
+    try:
+        yield
+    finally:
+        _timers = previous
+
+
+class span:
+    """A named range: `with span("Forward pass"): …`. It closes on an exception too."""
+
+    __slots__ = ("_name", "_record", "_timers")
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._timers, self._record = _timers, None
+        if self._timers:
+            self._timers.push(self._name)
+        nvtx.push_range(self._name)
+        torch = sys.modules.get("torch")
+        if torch and torch.autograd.profiler._is_profiler_enabled:
+            self._record = torch.profiler.record_function(self._name).__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self._record:
+                self._record.__exit__(None, None, None)
+            if self._timers:
+                self._timers.pop()
+        finally:
+            nvtx.pop_range()

@@ -26,10 +26,11 @@ def run(arguments: list[str]) -> int:
 
     from transept.core.machine import tune_process
     from transept.core.session import run_training
+    from transept.lm.task import LanguageTask
     from transept.mt.task import TranslationTask
 
     tune_process()
-    summary = run_training(settings, {"mt": TranslationTask}).summary
+    summary = run_training(settings, {"mt": TranslationTask, "lm": LanguageTask}).summary
     if not summary:  # under torchrun, rank 0 speaks for all
         return 0
     print(to_json(summary) if args.json else _describe(summary))
@@ -47,10 +48,15 @@ def run(arguments: list[str]) -> int:
 def _describe(summary: dict[str, Any]) -> str:
     lines = [f"From the validation split of {summary['data']}:\n"] if summary["samples"] else []
     for sample in summary["samples"]:
-        lines += [*(f"  {name + ':':13}{text}" for name, text in sample.items()), ""]
+        lines += [*(f"  {name + ':':14}{_shown(text)}" for name, text in sample.items()), ""]
     scores = (summary["validation"] or {}).items()
     lines.append(
         f"{summary['folder']}: {summary['steps']} steps in {summary['seconds']:.0f} s, {summary['tokensPerSecond']:,.0f} tokens/s"
         + "".join(f", {name} {value:.4g}" for name, value in scores if isinstance(value, float))
     )
     return "\n".join([*lines, *([summary["profile"]] if "profile" in summary else [])])
+
+
+def _shown(text: str) -> str:
+    """Users' text with its control characters spelled out, so that none reaches the terminal."""
+    return "".join(c if c.isprintable() or c.isspace() and c >= "\xa0" else repr(c)[1:-1] for c in text)

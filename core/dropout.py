@@ -1,40 +1,54 @@
-"""Dropout. On a CPU its masks are cut from raw random bits, at a small part of the cost of PyTorch's."""
+"""Dropout. On a CPU, drawing a mask costs more than the layer that it follows, so masks are cut ready-made.
 
+A mask is a window, at a random offset, on a long pool of independent draws. Every element is dropped with
+the right probability, independently of the steps before; two masks may overlap, but shifted against each other.
+"""
+
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-_LEVELS = 1 << 16
+_OFFSETS = 1 << 20
+_WINDOW = 1 << 21  # a larger tensor's rows overlap each other in the same way
+
+
+@functools.lru_cache(maxsize=8)
+def _pool(p: float, dtype: torch.dtype) -> Tensor:
+    kept = np.random.default_rng(0).random(_OFFSETS + _WINDOW, np.float32) >= p
+    with torch.inference_mode(False):
+        return torch.from_numpy(kept / np.float32(1 - p)).to(dtype)
 
 
 class _Masked(torch.autograd.Function):
-    """residual + x · keep · scale, keeping one byte an element for the backward pass."""
+    """residual + x · mask. The mask is a view of the pool, so nothing is kept for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, keep: Tensor, scale: float, residual: Tensor | None) -> Tensor:
-        ctx.save_for_backward(keep)
-        ctx.scale, ctx.dtype = scale, x.dtype
-        kept = keep.to(x.dtype).mul_(x)
-        return kept.mul_(scale) if residual is None else torch.add(residual, kept, alpha=scale)
+    def forward(ctx: Any, x: Tensor, mask: Tensor, residual: Tensor | None) -> Tensor:
+        ctx.mask = mask
+        return x * mask if residual is None else torch.addcmul(residual, x.to(residual.dtype), mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (keep,) = ctx.saved_tensors
-        masked = keep.to(ctx.dtype).mul_(grad.to(ctx.dtype)).mul_(ctx.scale)
-        return masked, None, None, grad if ctx.needs_input_grad[3] else None
+        return grad * ctx.mask, None, grad if ctx.needs_input_grad[2] else None
 
 
 def dropout(x: Tensor, p: float, residual: Tensor | None = None) -> Tensor:
     """`x` with a share `p` of its elements dropped, added to `residual` if there is one."""
-    if p and x.is_cpu and not torch.compiler.is_compiling():
-        # Seeded from PyTorch's generator, so that whatever replays that generator replays this mask.
-        generator = np.random.SFC64(int(torch.randint(1 << 62, ())))
-        draws = generator.random_raw((x.numel() + 3) // 4).view(np.uint16)[: x.numel()]
-        dropped = round(p * _LEVELS)
-        keep = torch.from_numpy((draws >= dropped).view(np.uint8)).view(x.shape)
-        return _Masked.apply(x, keep, _LEVELS / (_LEVELS - dropped), residual)
+    if p and x.is_cpu and not torch.compiler.is_compiling() and x.numel():
+        width, rows = x.shape[-1], x.shape[:-1].numel()
+        stride = min(width, (_WINDOW - width) // rows)
+        if stride >= min(width, 8):
+            # PyTorch's generator picks the offset, so whatever replays that generator replays the mask.
+            pool, offset = (
+                _pool(p, (x if residual is None else residual).dtype),
+                int(torch.randint(_OFFSETS, ())),
+            )
+            return _Masked.apply(
+                x, pool.as_strided((rows, width), (stride, 1), offset).view(x.shape), residual
+            )
     x = nn.functional.dropout(x, p) if p else x
     return x if residual is None else residual + x
 

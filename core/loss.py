@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from transept.core.linear import Linear, product, weight_gradient
 
@@ -36,16 +37,21 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             total -= smoothing * len(hidden) * bias.mean()
         rows = chunk_rows(vocabulary, hidden.device)
         for start in range(0, len(hidden), rows):
-            x, wanted = hidden[start : start + rows].to(dtype), targets[start : start + rows, None]
+            x = hidden[start : start + rows].to(dtype)
+            count = len(x)
+            wanted = torch.arange(count, device=x.device), targets[start : start + rows]
+            if x.is_cpu:  # few shapes, for the reason that `padded_rows` gives
+                x = pad(x, (0, 0, 0, -count % 32))
             logits = product(x, low_weight, low_bias)
             grad = logits.softmax(-1)
             # The largest probability never underflows, so it gives the log-sum-exp in any precision.
             log_sum = logits.amax(-1).to(exact) - grad.amax(-1).to(exact).log()
-            total += (log_sum - (1 - smoothing) * logits.gather(1, wanted)[:, 0].to(exact)).sum()
-            grad.scatter_(1, wanted, (grad.gather(1, wanted).to(exact) - (1 - smoothing)).to(dtype))
+            total += (log_sum[:count] - (1 - smoothing) * logits[wanted].to(exact)).sum()
+            grad[wanted] -= 1 - smoothing
             if smoothing:
                 grad -= smoothing / vocabulary
-            grad_hidden[start : start + rows] = product(grad, low_weight.t())
+            grad[count:].zero_()
+            grad_hidden[start : start + rows] = product(grad, low_weight.t())[:count]
             grad_weight += weight_gradient(grad, x)
             if grad_bias is not None:
                 grad_bias += grad.sum(0)

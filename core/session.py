@@ -15,6 +15,7 @@ import torch
 
 from transept.core import config
 from transept.core.attention import attention_backend
+from transept.core.attention.layouts import embed_layout
 from transept.core.checkpoint import LAST, Checkpoint
 from transept.core.curves import plot_curves
 from transept.core.defaults import with_schedule
@@ -47,6 +48,7 @@ class Run:
 
 def starting_point(settings: Settings) -> tuple[Settings, Checkpoint | None]:
     """The settings completed from the run to resume, or the model to start from; and that checkpoint."""
+    settings = replace(settings, layout=embed_layout(settings.layout))
     if settings.resume:
         folder = Path(settings.resume).expanduser()
         if (folder / LAST).is_file():
@@ -131,7 +133,12 @@ def _build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
             "Point -datapath at the original, or fine-tune on the new data with -initFrom."
         )
     task.settings = with_schedule(task.settings, task.steps_per_epoch)
-    if resumed and len(resumed["splits"]) != ranks.size:
+    if (
+        start
+        and resumed
+        and len(resumed["splits"]) != ranks.size
+        and task.settings.batch_split == start.settings.batch_split
+    ):
         task.settings = replace(task.settings, batch_split=0)
     task.settings = s = replace(task.settings, batch_split=plan_split(task))
     if s.reduce_dtype != "fp32" and ranks.size == 1 and not s.resume:

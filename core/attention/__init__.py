@@ -1,5 +1,9 @@
 """The attention backends, by name."""
 
+from transept.core.attention.adaptive import AdaptiveAttention
+from transept.core.attention.blocksparse import BlockSparseAttention
+from transept.core.attention.lsh import LshAttention
+from transept.core.attention.relative import RelativeAttention
 from transept.core.attention.base import Attention
 from transept.core.attention.dense import DenseAttention
 from transept.core.attention.state import LayerState
@@ -10,6 +14,10 @@ __all__ = ["Attention", "LayerState", "register_attention"]
 
 _BUILT_IN: dict[str, type[Attention]] = {
     "dense": DenseAttention,
+    "blocksparse": BlockSparseAttention,
+    "lsh": LshAttention,
+    "adaptive": AdaptiveAttention,
+    "relative": RelativeAttention,
 }
 _registered: dict[str, type[Attention]] = {}
 

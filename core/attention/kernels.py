@@ -1,7 +1,9 @@
 """Softmax attention itself. Queries are [..., queries, d_head]; keys and values [..., keys, d_head]."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transept.core.dropout import dropout
 
 # On a CPU, plain batched products beat the fused kernel up to this many keys.
-SHORT = 256
+SHORT = 64
 
 
 def steady_kernels() -> AbstractContextManager[None]:
@@ -34,23 +36,76 @@ def attend(
 ) -> Tensor:
     """softmax(q·k/√d)·v over the `visible` keys, of which each query needs one; `p` is the dropout."""
     queries, keys = q.shape[-2], k.shape[-2]
+    if q.is_cpu and q.element_size() < 4 and keys <= SHORT:  # 16-bit kernels are generated for each shape
+        with torch.autocast("cpu", enabled=False):
+            wide = (x.to(torch.float32, memory_format=torch.contiguous_format) for x in (q, k, v))
+            return attend(*wide, visible, causal, p)  # type: ignore[call-arg]
     causal = causal and queries > 1
-    plain = q.is_cpu and (p > 0 or (keys <= SHORT and torch.is_grad_enabled()))
+    plain = q.is_cpu and (p > 0 or (keys <= SHORT and q.requires_grad))
     if causal and (plain or visible is not None or queries != keys):
         past = distances(queries, keys, q.device) >= 0
         visible, causal = past if visible is None else visible & past, False
     if plain:
         return _attend_plainly(q, k, v, visible, p)
-    if q.is_cpu and q.element_size() < 4 and keys <= SHORT:  # the 16-bit kernel is slow to start
-        with torch.autocast("cpu", enabled=False):
-            return scaled_dot_product_attention(
-                q.float(), k.float(), v.float(), visible, is_causal=causal
-            ).to(q.dtype)
     return scaled_dot_product_attention(q, k, v, visible, dropout_p=p, is_causal=causal)
 
 
 def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, p: float) -> Tensor:
-    scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
-    if visible is not None:
-        scores = scores + torch.where(visible, 0.0, -math.inf).to(scores.dtype)
-    return dropout(scores.softmax(-1), p) @ v
+    # Scores are [keys, queries]: a softmax along a short last dimension is hardly vectorised.
+    scores, scale = k.contiguous() @ q.contiguous().mT, q.shape[-1] ** -0.5
+    if visible is None:
+        scores = scores * scale
+    else:
+        scores = torch.add(
+            torch.where(visible.mT, 0.0, -math.inf).to(scores.dtype).contiguous(), scores, alpha=scale
+        )
+    return dropout(scores.softmax(-2), p).mT @ v.contiguous()
+
+
+def masked(scores: Tensor, visible: Tensor) -> Tensor:
+    """Hidden scores become the lowest finite number, so that a row with none visible gives no NaN."""
+    return torch.where(visible, scores, torch.finfo(scores.dtype).min)
+
+
+def partial_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Attention over a part of each query's keys, and that part's log-sum-exp [..., queries, 1].
+
+    A query that sees none of them gets a finite output, which `merge` gives no weight.
+    """
+    return _Partial.apply(q * q.shape[-1] ** -0.5, k, v, visible, p)
+
+
+class _Partial(torch.autograd.Function):
+    """By hand, because the log-sum-exp then costs nothing either way: its gradient is the weights."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, p: float
+    ) -> tuple[Tensor, Tensor]:
+        scores = q @ k.mT
+        q, k, v = (x.to(scores.dtype) for x in (q, k, v))  # as autocast chose
+        scores = masked(scores, visible)
+        weights = scores.softmax(-1).to(v.dtype)
+        exact = torch.promote_types(scores.dtype, torch.float32)
+        log_sum = scores.amax(-1, keepdim=True).to(exact) - weights.amax(-1, keepdim=True).to(exact).log()
+        dropped = dropout(weights, p)
+        output = dropped @ v
+        ctx.save_for_backward(q, k, v, weights, dropped if p else None, output)
+        return output, log_sum
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_log_sum: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, weights, dropped, output = ctx.saved_tensors
+        dropped, grad = weights if dropped is None else dropped, grad.contiguous()
+        shift = (grad_log_sum - (grad * output).sum(-1, keepdim=True)).to(weights.dtype)
+        grad_scores = (grad @ v.mT).mul_(dropped).addcmul_(weights, shift)
+        return grad_scores @ k, grad_scores.mT @ q, dropped.mT @ grad, None, None
+
+
+def merge(parts: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """One softmax over the union of disjoint sets of keys, from each set's `partial_attention`."""
+    shares = torch.stack([log_sum for _, log_sum in parts]).softmax(0).to(parts[0][0].dtype)
+    total = parts[0][0] * shares[0]
+    for (output, _), share in zip(parts[1:], shares[1:]):
+        total = torch.addcmul(total, output, share)
+    return total

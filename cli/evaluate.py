@@ -1,0 +1,77 @@
+"""Score a model: BLEU and chrF for translation; loss, bits a character, perplexity and accuracy for a language model."""
+
+import argparse
+from typing import Any
+
+from transept.cli.flags import Parser, add_inference, add_search, inference_options, search_options
+from transept.cli.held_out import add_data, held_out
+from transept.core.errors import UserError
+from transept.core.files import to_json
+from transept.core.options import flag
+
+_LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_rounds")
+_ONLY = {"mt": ("beam", "length_penalty", "lowercase"), "lm": (*_LENGTHS, "max_batches")}
+
+
+def parser() -> Parser:
+    flags = Parser(
+        "evaluate", __doc__, "-trainedModel M [-source F -reference F | -datapath P -split S] [flags]"
+    )
+    add_inference(flags)
+    add_data(flags)
+    add_search(flags)
+    flags.switch("lowercase", "score without regard to case")
+    flags.switch("json", "print one JSON object")
+    group = flags.add_argument_group("Language models (default: as in validation)")
+    for name in _LENGTHS:
+        flags.setting(name, group, help=f"another {flag(name)} than that of training")
+    flags.flag("max_batches", "score no more than this many batches", group, type=int)
+    return flags
+
+
+def run(arguments: list[str]) -> None:
+    args = parser().read(arguments)
+
+    from transept.core.checkpoint import Checkpoint
+    from transept.core.machine import tune_process
+
+    tune_process()
+    settings = Checkpoint.load(args.trained_model).settings
+    other = "lm" if settings.task == "mt" else "mt"
+    if idle := [name for name in _ONLY[other] if getattr(args, name, None) not in (None, False)]:
+        raise UserError(f"{flag(idle[0])} is for -task {other}, and this model is not.")
+    splits = held_out(args, settings)
+    results = _translation(args, splits) if settings.task == "mt" else _language(args, splits)
+    if args.json:
+        print(to_json(results if args.split == "all" or len(results) > 1 else next(iter(results.values()))))
+        return
+    for name, r in results.items():
+        if settings.task == "mt":
+            print(
+                f"{name}: BLEU {r['bleu']:.2f}  chrF {r['chrf']:.2f}  {r['sentencesPerSecond']:.0f} sentences/s  ({r['mode']})\n  {r['signature']}"
+            )
+        else:
+            print(
+                f"{name}: loss {r['loss']:.4f}  bpc {r['bpc']:.4f}  perplexity {r['perplexity']:.2f}  "
+                f"accuracy {r['accuracy']:.4f}  {r['tokens']:,} tokens  ({r['mode']})"
+            )
+
+
+def _translation(args: argparse.Namespace, splits: dict[str, Any]) -> dict[str, Any]:
+    from transept.mt import Translator, evaluate
+
+    translator = Translator.load(args.trained_model, **inference_options(args))
+    return {
+        name: evaluate(translator, pairs, lowercase=args.lowercase, **search_options(args))
+        for name, pairs in splits.items()
+    }
+
+
+def _language(args: argparse.Namespace, splits: dict[str, Any]) -> dict[str, Any]:
+    from transept.lm import LanguageModel
+
+    if (args.max_batches or 0) < 0:
+        raise UserError(f"-maxBatches takes 0 or more, not {args.max_batches}.")
+    lengths = {name: getattr(args, name) for name in _LENGTHS if name in args} | search_options(args)
+    model = LanguageModel.load(args.trained_model, **inference_options(args), **lengths)
+    return {name: model.evaluate(text, max_batches=args.max_batches or 0) for name, text in splits.items()}

@@ -1,0 +1,41 @@
+"""Continue a text with a language model: greedily, unless -temperature, -topK or -topP is given."""
+
+from transept.cli.flags import Parser, add_inference, inference_options
+
+
+def parser() -> Parser:
+    flags = Parser("generate", __doc__, "-trainedModel M -prompt TEXT [flags]")
+    add_inference(flags)
+    flags.flag("prompt", "the text to continue", metavar="TEXT")
+    flags.flag("tokens", "how many tokens to add", type=int, default=200)
+    flags.flag(
+        "temperature",
+        "0 is greedy; higher is more varied (default: 1 with -topK or -topP, else 0)",
+        type=float,
+    )
+    flags.flag("top_k", "draw from only this many likeliest tokens; 0 is all", type=int, default=0)
+    flags.flag("top_p", "draw from the likeliest tokens that make up this share", type=float, default=1.0)
+    flags.flag("seed", "seed of the draws", type=int, default=1)
+    return flags
+
+
+def run(arguments: list[str]) -> None:
+    args = parser().read(arguments)
+
+    from transept.core.log import log
+    from transept.lm import LanguageModel
+
+    model, prompt = LanguageModel.load(args.trained_model, **inference_options(args)), args.prompt or ""
+    if model.description != "fp32":
+        log.info(f"Running as {model.description}.")
+    print(
+        prompt
+        + model.generate(
+            prompt,
+            args.tokens,
+            temperature=args.temperature,
+            top_k=args.top_k,
+            top_p=args.top_p,
+            seed=args.seed,
+        )
+    )

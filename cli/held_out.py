@@ -1,0 +1,89 @@
+"""The held-out data that `evaluate` and `quantize` score a model on."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transept.cli.flags import Parser
+from transept.core.errors import UserError
+from transept.core.settings import Settings
+
+_DATA_SETTINGS = ("datapath", "dataset", "encoding", "columns")
+
+
+def add_data(parser: Parser) -> None:
+    parser.flag("source", "source sentences; or, for a language model, a text")
+    parser.flag("reference", "their reference translations")
+    parser.setting(
+        "datapath", help="a corpus, laid out as for training (default: the one that the model was trained on)"
+    )
+    parser.setting("dataset")
+    parser.flag(
+        "split",
+        "which of its splits (default: test if it has one, else valid)",
+        choices=("valid", "test", "all"),
+    )
+    parser.setting("encoding")
+    parser.setting("columns")
+
+
+def names_data(args: argparse.Namespace) -> bool:
+    return bool(args.source or args.reference or args.split or {"datapath", "dataset"} & vars(args).keys())
+
+
+def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
+    """By name: lists of sentence pairs, or a language model's texts."""
+    from transept.core.config import load_settings
+    from transept.core.datasets import locate_data
+
+    given = load_settings(**{name: getattr(args, name) for name in _DATA_SETTINGS if name in args})
+    fresh = _DATA_SETTINGS if args.source or given.datapath or given.dataset else given.given
+    if given.datapath and Path(given.datapath).resolve() == Path(trained.datapath):
+        fresh = given.given
+    s = replace(
+        trained, **{name: getattr(given, name) for name in fresh}, resume="the model's own data, never data/"
+    )
+    if args.source or args.reference:
+        if given.datapath or given.dataset or args.split or given.columns:
+            raise UserError("Give -source, or a corpus with -datapath and -split, but not both.")
+        return {"test": _files(args, s)}
+    path = locate_data(s)
+    if s.task == "mt":
+        from transept.mt.corpus import open_corpus
+
+        corpus = open_corpus(path, s)
+        valid = {"valid": corpus.valid} if corpus.valid else {}
+        tests: dict[str, Any] = {
+            test.name if len(corpus.tests) > 1 else "test": test for test in corpus.tests
+        }
+        label = corpus.label
+    else:
+        from transept.lm.corpus import open_corpus as open_texts
+
+        label, texts = open_texts(path, s)
+        valid, tests = ({name: texts[name]} if name in texts else {} for name in ("valid", "test"))  # type: ignore[assignment]
+    chosen = {None: tests or valid, "valid": valid, "test": tests, "all": valid | tests}[args.split]
+    if not chosen:
+        raise UserError(
+            f"{label} has no {args.split or 'test'} split. Choose another -split, or give -source."
+        )
+    if path is None:
+        from transept.core.log import log
+
+        log.info(f"Scoring on {label}.")
+    return {name: list(split.read()) if s.task == "mt" else split for name, split in chosen.items()}
+
+
+def _files(args: argparse.Namespace, s: Settings) -> Any:
+    if not args.source or bool(args.reference) != (s.task == "mt"):
+        raise UserError(
+            "A translation model needs both -source and -reference; a language model, -source alone."
+        )
+    if s.task == "mt":
+        from transept.mt.corpus import read_aligned
+
+        return list(read_aligned(Path(args.source), Path(args.reference), s.encoding))
+    from transept.lm.corpus import from_file
+
+    return from_file(Path(args.source), s)

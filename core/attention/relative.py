@@ -1,0 +1,95 @@
+"""Transformer-XL's attention (Dai et al. 2019), with its four kinds of position.
+
+With δ the distance back to a key, a score is, over √d_head:
+    type 0    (q + u)·k + (q + v)·W_r·sinusoid(δ)
+    type 1    (q + u)·k + q·r_δ + b_δ
+    type 2    q·k, with sinusoids added to the model's input
+    type 3    q·k, with learned positions added to this layer's input
+"""
+
+import torch
+from torch import Tensor, nn
+
+from transept.core.attention.kernels import attend, masked
+from transept.core.attention.memory import MemoryAttention, by_key
+from transept.core.attention.state import LayerState
+from transept.core.embeddings import sinusoids
+from transept.core.linear import Linear
+from transept.core.settings import Settings
+
+
+class RelativeAttention(MemoryAttention):
+    def __init__(self, settings: Settings, causal: bool) -> None:
+        super().__init__(settings, causal)
+        s = settings
+        self.kind, self.clamp_len, self.same_length, self.table_length = (
+            s.attn_type,
+            s.clamp_len,
+            s.same_length,
+            s.max_positions,
+        )
+        self.mem_len, self.context = (s.mem_len, s.context) if s.task == "lm" else (0, s.max_length)
+        rows = self.table_length if causal else 2 * self.table_length - 1  # a two-way table has both signs
+        if self.kind in (0, 1):
+            self.content_bias = nn.Parameter(torch.zeros(s.heads, 1, s.d_head))
+        if self.kind == 0:
+            self.shared = ("content_bias", "position_bias")
+            self.position_bias = nn.Parameter(torch.zeros(s.heads, 1, s.d_head))
+            self.position = Linear(s.d_model, s.heads * s.d_head, bias=False)
+            self.d_model = s.d_model
+        elif self.kind == 1:
+            self.distance_keys = nn.Parameter(
+                torch.empty(s.heads, rows, s.d_head).normal_(std=s.init_std or 0.1)
+            )
+            self.distance_bias = nn.Parameter(torch.zeros(s.heads, rows))
+        elif self.kind == 3:
+            self.positions = nn.Parameter(
+                torch.empty(self.table_length, s.d_model).normal_(std=s.init_std or 0.5)
+            )
+            # The input takes the table's last rows, and the memory, however long at evaluation, those before.
+            self.first_position = (
+                max(0, self.table_length - self.context - s.ext_len) if s.task == "lm" else 0
+            )
+
+    def project(self, x: Tensor, memory: Tensor | None, state: LayerState) -> tuple[Tensor, ...]:
+        if self.kind == 3:
+            start = self.first_position + (len(state.cache) if state.cache is not None else 0)
+            x = x + self._absolute(start, start + x.shape[1])
+            memory = None if memory is None else memory + self._absolute(start - memory.shape[1], start)
+        return super().project(x, memory, state)
+
+    def _absolute(self, start: int, end: int) -> Tensor:
+        return self.positions[
+            torch.arange(start, end, device=self.positions.device).clamp(0, self.table_length - 1)
+        ]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, state: LayerState) -> Tensor:
+        visible = self.visible(q, k, state, 0, self.mem_len - 1 if self.same_length else k.shape[-2])
+        if self.kind in (2, 3):
+            return attend(q, k, v, visible, p=self.dropout.rate)
+        scale, distance = self.d_head**-0.5, self.distance_range(q, k)
+        if self.clamp_len:
+            distance = distance.clamp(-self.clamp_len, self.clamp_len)
+        if self.kind == 0:
+            keys = self.position(sinusoids(distance, self.d_model).to(self.position_bias.dtype))
+            positional = ((q + self.position_bias) * scale) @ keys.view(-1, self.heads, self.d_head).permute(
+                1, 2, 0
+            )
+        else:
+            last = self.table_length - 1
+            rows = distance.clamp(0, last) if self.causal else distance.clamp(-last, last) + last
+            positional = (q * scale) @ self.distance_keys.index_select(1, rows).mT
+            positional = positional + (self.distance_bias.index_select(1, rows)[:, None] * scale).to(
+                positional.dtype
+            )
+        scores = ((q + self.content_bias) * scale) @ k.mT + by_key(positional, k.shape[-2])
+        return self.dropout(masked(scores, visible).softmax(-1)) @ v
+
+    def memory_length(self) -> int:
+        return self.mem_len
+
+    def decoding_reach(self) -> int | None:
+        return self.mem_len + self.context if self.kind in (0, 1) else None
+
+    def scores_per_query(self, length: int) -> int:
+        return 2 * (length + self.mem_len)

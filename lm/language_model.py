@@ -1,0 +1,121 @@
+"""A trained language model: score a text, or continue one."""
+
+import os
+import unicodedata
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from transept.core.attention.kernels import steady_kernels
+from transept.core.checkpoint import Checkpoint
+from transept.core.config import load_settings, refuse_idle
+from transept.core.errors import UserError
+from transept.core.inference import load_model
+from transept.core.options import flag
+from transept.core.ranks import Ranks
+from transept.core.settings import Settings
+from transept.core.tokenizers import BLANK, BOS, SPECIALS, ByteTokenizer, Tokenizer
+from transept.lm.corpus import Text, in_memory
+from transept.lm.model import Decoder, build_model
+from transept.lm.sampling import Continuation, Sampler, sample_tokens
+from transept.lm.scoring import score_stream
+from transept.lm.streams import (
+    Stream,
+    decode_text,
+    encode_blocks,
+    encode_text,
+    keeps_whitespace,
+    start_token,
+    tokenize,
+)
+
+LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_rounds", "batch_size")
+
+
+class LanguageModel:
+    def __init__(
+        self, model: Decoder, tokenizer: Tokenizer, settings: Settings, description: str = "fp32"
+    ) -> None:
+        self.model, self.tokenizer, self.settings, self.description = model, tokenizer, settings, description
+        self.device = next(model.parameters()).device
+
+    @classmethod
+    def load(
+        cls,
+        path: str | Path,
+        *,
+        mode: str | None = None,
+        device: str | None = None,
+        weight_bits: int | None = None,
+        activation_bits: int | None = None,
+        **lengths: Any,
+    ) -> "LanguageModel":
+        """Open a checkpoint or a run's folder. The settings in `LENGTHS` may differ from those of training."""
+        checkpoint = Checkpoint.load(path, "lm")
+        checkpoint = replace(checkpoint, settings=_with_lengths(checkpoint.settings, lengths))
+        model, description = load_model(checkpoint, build_model, mode, device, weight_bits, activation_bits)
+        return cls(model, checkpoint.tokenizers[0], checkpoint.settings, description)
+
+    def evaluate(self, text: str | Text, *, max_batches: int = 0) -> dict[str, Any]:
+        """`loss`, `bpc`, `perplexity`, `accuracy` and `tokens`. Every token of the text is scored once."""
+        if isinstance(text, str):
+            text = in_memory(text, self.settings)
+            stream = Stream(
+                np.concatenate(list(encode_blocks(text, self.tokenizer))), sum(map(len, text.blocks())), ""
+            )
+        else:
+            stream = tokenize(text, self.tokenizer)
+        if not len(stream):
+            raise UserError("The text to score is empty.")
+        with steady_kernels():
+            return score_stream(self.model, stream, self.settings, Ranks(self.device), max_batches) | {
+                "mode": self.description
+            }
+
+    @torch.inference_mode()
+    def generate(
+        self,
+        prompt: str = "",
+        tokens: int = 200,
+        *,
+        temperature: float | None = None,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 1,
+    ) -> str:
+        """The `tokens` that follow `prompt`: greedily, unless a temperature, `top_k` or `top_p` is given."""
+        if tokens < 0 or not 0 <= seed < 1 << 63:
+            raise UserError(f"-tokens and -seed take 0 or more, not {tokens} and {seed}.")
+        sampler = Sampler(
+            float(bool(top_k) or top_p < 1) if temperature is None else temperature, top_k, top_p
+        )
+        tokenizer, s = self.tokenizer, self.settings
+        given = encode_text(tokenizer, unicodedata.normalize("NFC", prompt.encode(errors="replace").decode()))
+        specials = tokenizer.reserved if isinstance(tokenizer, ByteTokenizer) else len(SPECIALS)
+        banned = list(range(specials)) if keeps_whitespace(tokenizer) else [BLANK, BOS]
+        text = Continuation(self.model, s.context + s.ext_len, sliding=s.positions == "none")
+        with steady_kernels():
+            said = list(sample_tokens(text, [start_token(tokenizer), *given], tokens, banned, sampler, seed))
+        # Decoded with the prompt, so that the space between the two comes out right.
+        before, whole = decode_text(tokenizer, given), decode_text(tokenizer, given + said)
+        rest = whole[len(os.path.commonprefix([before, whole])) :]
+        return rest.lstrip(" ") if prompt.endswith(" ") and not keeps_whitespace(tokenizer) else rest
+
+
+def _with_lengths(stored: Settings, lengths: dict[str, Any]) -> Settings:
+    chosen = load_settings(**lengths)
+    if refused := sorted(chosen.given - set(LENGTHS)):
+        raise UserError(
+            f"{flag(refused[0])} cannot change after training. These can: {', '.join(map(flag, LENGTHS))}."
+        )
+    changes = {name: getattr(chosen, name) for name in chosen.given}
+    if changes.keys() & {"context", "mem_len", "ext_len"}:  # given lengths are taken as they are
+        changes = {"context": stored.eval_context or stored.context, "eval_context": 0} | changes
+    s = replace(stored, **changes, given=chosen.given)
+    refuse_idle(s)
+    if s.same_length and not s.mem_len:
+        raise UserError("-sameLength needs a -memLen above 0.")
+    return s

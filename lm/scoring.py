@@ -1,0 +1,64 @@
+"""Scoring a stream: loss, bits a character, perplexity and accuracy."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from transept.core.attention.relative import RelativeAttention
+from transept.core.ranks import Ranks
+from transept.core.settings import Settings
+from transept.lm.model import Decoder, Memory
+from transept.lm.streams import Stream
+from transept.lm.windows import covering_batches
+
+MAX_BATCH_TOKENS = 8192
+
+
+@torch.no_grad()
+def score_stream(
+    model: Decoder, stream: Stream, s: Settings, ranks: Ranks, max_batches: int = 0
+) -> dict[str, Any]:
+    """Targets of `eval_context` tokens. What that takes from `context` goes to the memory, or else to `ext_len`."""
+    length = s.eval_context or s.context
+    freed = max(0, s.context - length)
+    extra = s.ext_len + (0 if model.attentions()[0].memory_length() else freed)
+    rows = max(1, min(s.batch_size, MAX_BATCH_TOKENS) // (length + extra))
+    loss, correct, tokens = 0.0, 0, 0
+    memory: Memory = []
+    with _longer_memory(model, freed):
+        for batch in itertools.islice(
+            covering_batches(stream, length, extra, rows, ranks), max_batches or None
+        ):
+            batch = batch.map(lambda x: x.to(ranks.device))
+            hidden, memory = model(*batch.inputs, memory, extra)
+            losses, hits = model.output.score(batch.pick(hidden), batch.targets)
+            loss, correct, tokens = (
+                loss + float(losses.double().sum()),
+                correct + int(hits.sum()),
+                tokens + len(hits),
+            )
+    totals = ranks.reduce([loss, correct, tokens])
+    mean = totals[0] / totals[2]
+    return {
+        "loss": mean,
+        "bpc": mean * len(stream) / stream.characters / math.log(2),
+        "perplexity": math.exp(min(mean, 700)),
+        "accuracy": totals[1] / totals[2],
+        "tokens": int(totals[2]),
+    }
+
+
+@contextmanager
+def _longer_memory(model: Decoder, more: int) -> Iterator[None]:
+    attentions = [a for a in model.attentions() if isinstance(a, RelativeAttention) and a.mem_len]
+    for attention in attentions:
+        attention.mem_len += more
+    try:
+        yield
+    finally:
+        for attention in attentions:
+            attention.mem_len -= more

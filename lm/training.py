@@ -1,0 +1,24 @@
+"""Training a language model from Python."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transept.core.config import load_settings
+from transept.core.errors import UserError
+from transept.core.session import Run, run_training
+from transept.lm.task import LanguageTask
+
+
+def train(text: str | None = None, *, config: str | Path | None = None, **settings: Any) -> Run:
+    """Train on `text`, split by `split_shares`; without it, on `datapath` or `dataset`.
+
+    `settings` are the flags of `transept train` in snake_case, over the preset or TOML file `config`.
+    """
+    if text is not None and (
+        not isinstance(text, str) or settings.get("datapath") or settings.get("dataset")
+    ):
+        raise UserError("Give the text itself as one string, or a datapath or dataset, but not both.")
+    return run_training(
+        load_settings(config, **{"task": "lm", **settings}), {"lm": partial(LanguageTask, text=text)}
+    )

@@ -104,7 +104,7 @@ def _run_rank(settings: Settings, start: Checkpoint | None, make_task: TaskMaker
         logfile = logging.handlers.MemoryHandler(capacity=1)
         stack.enter_context(attached(logfile))
         task = make_task(settings, start.tokenizers if start else None, ranks)
-        stepper = _build_stepper(task, start)
+        stepper = build_stepper(task, start)
         folder = stack.enter_context(claim_folder(settings)) if ranks.leads else None
         if folder:
             logfile.setTarget(stack.enter_context(_log_handler(folder / "logfile")))
@@ -123,7 +123,7 @@ def _log_handler(path: Path) -> Any:
     return closing(handler)
 
 
-def _build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
+def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
     ranks, resumed = task.ranks, start.training if start else None
     if len(set(ranks.gather(task.fingerprint))) > 1:
         raise UserError("The ranks read different data. Give every machine the same corpus and settings.")

@@ -1,0 +1,73 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import MICRO, copy_pairs
+
+from transept import lm, mt
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """A cache of the tests' own, and one thread: the models here are too small to share out."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRANSEPT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("TRANSEPT_TEST_DATA", ""))
+    if not (folder / "multi30k").is_dir():
+        pytest.skip("TRANSEPT_TEST_DATA does not name the folder of real corpora")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def translation_run(isolated, tmp_path_factory):
+    """A small model that has really learned the built-in sample."""
+    folder = tmp_path_factory.mktemp("mt")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        shape = {"d_model": 64, "d_ff": 128, "encoder_layers": 1, "batch_size": 512}
+        recipe = {"optimizer": "muon", "muon_lr": 0.02, "lr": 0.01, "schedule": "linear", "warmup": 20}
+        return mt.train(out_dir=str(folder / "run"), devices="cpu", max_steps=350, valid_every=350, **shape, **recipe)
+
+
+@pytest.fixture(scope="session")
+def language_run(isolated, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lm")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        shape = {"d_model": 48, "d_ff": 96, "layers": 2, "context": 16, "batch_size": 256, "attention": "relative", "mem_len": 16}
+        return lm.train(out_dir=str(folder / "run"), devices="cpu", tokenizer="word", max_steps=250, valid_every=250, **shape)
+
+
+@pytest.fixture
+def train_copy():
+    """Trains a minute model on a copy task; keywords change its settings."""
+
+    def train(**settings):
+        defaults = {} if "resume" in settings else MICRO | {"tokenizer": "space", "max_steps": 6}
+        return mt.train(copy_pairs(60), copy_pairs(9, seed=1), **defaults | settings)
+
+    return train

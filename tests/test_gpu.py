@@ -1,0 +1,87 @@
+"""What only a CUDA device can show. The oracle tests of the other files also run on one, through `device`."""
+
+import math
+
+import pytest
+import torch
+from helpers import BACKENDS, MICRO, copy_pairs, metrics, stepper_for
+
+from transept import lm, mt
+
+pytestmark = pytest.mark.gpu
+ON_GPU = {"devices": "0"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"train_mode": "none"},
+        {"train_mode": "automp", "batch_split": 2},
+        {"train_mode": "automp", "recompute": True},
+        {"train_mode": "manmp", "weight_bits": 8, "amp_dtype": "bf16", "activation_ranges": "average"},
+    ],
+    ids=str,
+)
+def test_an_ordinary_step_never_waits_for_the_gpu(options):
+    stepper = stepper_for(torch.device("cuda", 0), **options)
+    stepper.step(0, 1.0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = [stepper.step(number, 1.0) for number in range(1, 4)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(math.isfinite(loss) for _, loss, _ in results)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"train_mode": "automp"},
+        {"train_mode": "automp", "amp_dtype": "fp16"},
+        {"train_mode": "automp", "compile": True},
+        {"train_mode": "manmp", "weight_bits": 8, "requantize_outputs": True},
+    ],
+    ids=str,
+)
+def test_each_mode_learns_the_sample_and_translates_on_both_devices(options):
+    run = mt.train(max_steps=300, valid_every=300, **ON_GPU, **options)
+    assert run.summary["validation"]["bleu"] > 90
+    source, reference = (run.summary["samples"][0][key] for key in ("source", "reference"))
+    for device, mode in (("0", "full"), ("0", "half"), ("0", "int8"), ("cpu", None)):
+        translator = mt.Translator.load(run.folder, device=device, mode=mode)
+        assert translator.translate([source]) == translator.translate([source], beam=3) == [reference]
+        assert mode != "int8" or "integer kernel" in translator.description
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_every_backend_trains_both_tasks(name, train_copy):
+    options = BACKENDS[name] | ON_GPU | {"train_mode": "automp", "max_steps": 20, "log_every": 5}
+    for run in (train_copy(**options), lm.train(context=32, **MICRO | options, valid_batches=2)):
+        first, *_, last = (record["loss"] for record in metrics(run.folder) if record["split"] == "train")
+        assert last < first
+
+
+def test_the_fused_optimizer_skips_a_bad_step_on_the_device():
+    stepper = stepper_for(torch.device("cuda", 0))
+    before = [p.clone() for p in stepper.model.parameters()]
+    stepper.model.encoder.norm.weight.register_hook(lambda grad: grad * math.inf)
+    assert not math.isfinite(stepper.step(0, 1.0)[2])
+    assert all(torch.equal(*pair) for pair in zip(before, stepper.model.parameters()))
+
+
+def test_running_out_of_memory_splits_the_batch():
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        shape = MICRO | ON_GPU | {"d_ff": 8192, "batch_size": 30_000, "batch_split": 1, "tokenizer": "space"}
+        run = mt.train(copy_pairs(8000), copy_pairs(9), max_steps=2, **shape)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert run.summary["steps"] == 2
+    assert "Trying the step again with -batchSplit 2" in (run.folder / "logfile").read_text()
+
+
+def test_a_run_resumes_on_the_gpu(train_copy):
+    whole, part = train_copy(**ON_GPU), train_copy(**ON_GPU, max_steps=4)
+    resumed = train_copy(resume=str(part.folder), max_steps=6)
+    assert resumed.summary["validationLoss"] == pytest.approx(whole.summary["validationLoss"], rel=1e-5)

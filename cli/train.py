@@ -4,6 +4,7 @@ Settings come in layers: the defaults, then -config, then these flags.
 """
 
 import shlex
+from pathlib import Path
 from typing import Any
 
 from transept.cli.flags import Parser, given_settings
@@ -33,6 +34,12 @@ def run(arguments: list[str]) -> int:
     summary = run_training(settings, {"mt": TranslationTask, "lm": LanguageTask}).summary
     if not summary:  # under torchrun, rank 0 speaks for all
         return 0
+    if settings.profile and not args.json and not summary["stoppedBySignal"]:
+        from transept.profiling.reports import as_text, open_report
+
+        print(as_text(open_report(Path(summary["folder"]))))
+        log.info(f"Next: open {Path(summary['folder']) / 'profile.html'}")
+        return 0
     print(to_json(summary) if args.json else _describe(summary))
     if summary["stoppedBySignal"]:
         return 128 + summary["stoppedBySignal"]
@@ -54,9 +61,9 @@ def _describe(summary: dict[str, Any]) -> str:
         f"{summary['folder']}: {summary['steps']} steps in {summary['seconds']:.0f} s, {summary['tokensPerSecond']:,.0f} tokens/s"
         + "".join(f", {name} {value:.4g}" for name, value in scores if isinstance(value, float))
     )
-    return "\n".join([*lines, *([summary["profile"]] if "profile" in summary else [])])
+    return "\n".join(lines)
 
 
 def _shown(text: str) -> str:
     """Users' text with its control characters spelled out, so that none reaches the terminal."""
-    return "".join(c if c.isprintable() or c.isspace() and c >= "\xa0" else repr(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or (c.isspace() and c >= "\xa0") else repr(c)[1:-1] for c in text)

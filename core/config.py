@@ -67,6 +67,8 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
 
 def refuse_idle(settings: Settings) -> None:
     """No setting is accepted and then ignored."""
+    if settings.profile_warmup != Settings.profile_warmup and not settings.profile:
+        raise UserError("-profileWarmup has no effect without -profile. Add that, or leave it out.")
     for name in sorted(settings.given):
         needs = list(settings.unmet_conditions(name))
         if needs and getattr(settings, name) != OPTIONS[name].default:

@@ -55,7 +55,8 @@ class LearnedPositions(nn.Module):
 
 
 def token_table(count: int, width: int, settings: Settings) -> nn.Embedding:
-    std = settings.init_std or settings.d_model**-0.5
+    # Half the usual deviation: with tied weights, a model otherwise starts out sure that each token repeats.
+    std = settings.init_std or settings.d_model**-0.5 / 2
     return nn.Embedding.from_pretrained(torch.empty(count, width).normal_(std=std), freeze=False)
 
 

@@ -83,7 +83,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
-        nn.init.xavier_uniform_(self.weight)
+        nn.init.uniform_(self.weight, -(self.in_features**-0.5), self.in_features**-0.5)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 

@@ -16,6 +16,7 @@ from transept.core.quantization.aware import is_range, make_quantization_aware
 from transept.core.quantization.scheme import Scheme
 from transept.core.ranks import Ranks
 from transept.core.settings import Settings
+from transept.profiling.modules import annotate
 from transept.profiling.ranges import span
 
 
@@ -39,7 +40,8 @@ def prepare(
             forward = partial(checkpoint, forward, use_reentrant=False)
         if settings.compile or settings.recompute:
             vars(layer)["forward"] = partial(_while_training, layer, forward)
-    # LAYERS
+    if settings.profile_layers:
+        _annotate_layers(model)
     if ranks.size == 1:
         return model
     parallel = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
@@ -50,6 +52,16 @@ def prepare(
 def _while_training(layer: Layer, forward: Any, *inputs: Any) -> Tensor:
     """Validation and decoding stay plain: their many shapes would each be compiled."""
     return forward(*inputs) if layer.training else Layer.forward(layer, *inputs)
+
+
+def _annotate_layers(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        if isinstance(layer, Layer):
+            for method in ("forward", "first_half", "second_half"):
+                annotate(layer, method, name)
+            for part in ("attention", "cross_attention"):
+                if getattr(layer, part):
+                    annotate(getattr(layer, part), "forward", f"{name}.{part}")
 
 
 def _all_reduce(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

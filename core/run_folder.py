@@ -14,7 +14,7 @@ from transept.core.errors import UserError
 from transept.core.files import to_json
 from transept.core.settings import Settings
 
-CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
+CONFIG, METRICS, SUMMARY, PERFETTO = "config.toml", "metrics.jsonl", "summary.json", "trace.json"
 
 
 def refuse_taken(folder: Path) -> None:
@@ -31,7 +31,7 @@ def claim_folder(settings: Settings) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not (settings.resume or settings.out_dir):
-            folder = _next_free(folder)
+            folder = next_free(folder)
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise UserError(
@@ -47,7 +47,9 @@ def claim_folder(settings: Settings) -> Iterator[Path]:
         yield folder
 
 
-def _next_free(parent: Path) -> Path:
+def next_free(parent: Path) -> Path:
+    """Makes the first model<N> that is not there."""
+    parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         try:
             (parent / f"model{number}").mkdir()

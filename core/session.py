@@ -5,7 +5,7 @@ import logging.handlers
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,17 +17,18 @@ from transept.core import config
 from transept.core.attention import attention_backend
 from transept.core.attention.layouts import embed_layout
 from transept.core.checkpoint import LAST, Checkpoint
-from transept.core.curves import plot_curves
 from transept.core.defaults import with_schedule
 from transept.core.errors import UserError
-from transept.core.files import to_json, write_text
+from transept.core.files import write_text
 from transept.core.launch import launch
 from transept.core.log import attached, console, log
-from transept.core.machine import choose_devices, describe, peak_memory
+from transept.core.machine import choose_devices, describe
 from transept.core.memory_plan import plan_split
 from transept.core.prepare import prepare
+from transept.core.profiled import ProfilingTrainer
 from transept.core.ranks import Ranks, join_ranks, launched
 from transept.core.reporting import require_tensorboard
+from transept.core.results import count_parameters, summarize, write_results
 from transept.core.run_folder import CONFIG, SUMMARY, claim_folder, refuse_taken
 from transept.core.settings import Settings
 from transept.core.step import Stepper
@@ -107,20 +108,16 @@ def _run_rank(settings: Settings, start: Checkpoint | None, make_task: TaskMaker
         stepper = build_stepper(task, start)
         folder = stack.enter_context(claim_folder(settings)) if ranks.leads else None
         if folder:
-            logfile.setTarget(stack.enter_context(_log_handler(folder / "logfile")))
-        trainer = Trainer(stepper, folder, start.training if start else None)
+            handler = logging.FileHandler(folder / "logfile", encoding="utf-8", errors="backslashreplace")
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+            logfile.setTarget(stack.enter_context(closing(handler)))
+        trainer = (ProfilingTrainer if settings.profile else Trainer)(
+            stepper, folder, start.training if start else None
+        )
         if start and start.training and settings.batch_split != start.settings.batch_split:
             stepper.split = task.settings.batch_split
         del start
         return _fit(trainer, began)
-
-
-def _log_handler(path: Path) -> Any:
-    from contextlib import closing
-
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    return closing(handler)
 
 
 def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
@@ -147,59 +144,32 @@ def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
     model = task.build_model()
     stepper = Stepper(task, model, prepare(model, s, ranks, start.weights if start else None))
     where = describe(ranks.device) + (f" × {ranks.size} ranks" if ranks.size > 1 else "")
-    log.info(f"Model: {_parameters(model):,} parameters, {s.attention} attention, on {where}.")
+    log.info(f"Model: {count_parameters(model):,} parameters, {s.attention} attention, on {where}.")
     log.info(f"-trainMode {s.train_mode}: {stepper.precision}.")
     return stepper
 
 
-def _parameters(model: torch.nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
-
-
 def _fit(trainer: Trainer, began: float) -> Run:
-    task, folder, p = trainer.task, trainer.folder, trainer.progress
-    earlier_seconds = p.seconds
+    folder, progress = trainer.folder, trainer.progress
+    began -= progress.seconds  # of the run before it was resumed
     if trainer.finished:
         log.info(f"This run is finished: {trainer.finished}. Raise that limit to go on.")
-    else:
-        if folder:
-            write_text(folder / CONFIG, config.to_toml(trainer.settings))
-        log.info(
-            f"{'Resuming at step ' + str(p.step) if p.step else 'Training'} in {folder}, {task.steps_per_epoch} steps an epoch."
-        )
-        trainer.fit()
-        if trainer.signal:
-            log.info(
-                f"Stopped and saved at step {p.step}. To go on: transept train -resume {shlex.quote(str(folder))}"
-            )
-        else:
-            log.info(f"Finished: {trainer.finished}.")
-    peak = int(task.ranks.reduce([peak_memory(task.ranks.device)], largest=True)[0])
-    if not folder:
-        return Run(Path(), {})
-    with torch.no_grad(), trainer.stepper.precision.backward():
-        samples = [] if trainer.signal else task.samples(trainer.model.eval())
-    if hasattr(trainer, "reporter") and trainer.reporter.metrics:
-        plot_curves(trainer.reporter.metrics.records(), task.label, folder / "curves.png")
-    summary = {
-        "task": trainer.settings.task,
-        "data": task.label,
-        "folder": str(folder),
-        "steps": p.step,
-        "skippedSteps": p.skipped,
-        "parameters": _parameters(trainer.model),
-        "seconds": earlier_seconds + time.perf_counter() - began,
-        "trainingSeconds": p.step_seconds,
-        "tokensPerSecond": p.tokens / p.step_seconds,
-        "peakMemoryBytes": peak,
-        "validationLoss": p.validation["loss"] if p.validation else None,
-        "validation": p.validation,
-        "precision": trainer.stepper.precision.kind,
-        "device": describe(task.ranks.device),
-        "ranks": task.ranks.size,
-        "stoppedBySignal": trainer.signal,
-        "samples": samples,
-    }
-    if hasattr(trainer, "reporter") or not (folder / SUMMARY).exists():
-        write_text(folder / SUMMARY, to_json(summary, indent=2) + "\n")
-    return Run(folder, summary)
+        summary = summarize(trainer, began)
+        if folder and not (folder / SUMMARY).exists():
+            write_results(trainer, folder, summary, None)
+        return Run(folder or Path(), summary)
+    if folder:
+        write_text(folder / CONFIG, config.to_toml(trainer.settings))
+    doing = f"Resuming at step {progress.step}" if progress.step else "Training"
+    log.info(f"{doing} in {folder}, {trainer.task.steps_per_epoch} steps an epoch.")
+    trainer.fit()
+    command = f"transept train -resume {shlex.quote(str(folder))}"
+    log.info(
+        f"Saved at step {progress.step}. To go on: {command}"
+        if trainer.signal
+        else f"Finished: {trainer.finished}."
+    )
+    summary, profile = summarize(trainer, began), trainer.profile()
+    if folder:
+        write_results(trainer, folder, summary, profile)
+    return Run(folder or Path(), summary)

@@ -260,6 +260,7 @@ class RunSettings:
     )
     compile: bool = option(False, "compile the layers with torch.compile", adjustable=True)
     profile: int = option(0, "record this many steps after a warm-up, write profile.html, and stop")
+    profile_warmup: int = option(5, "steps before -profile starts to record", low=1)
     profile_layers: bool = option(False, "add a range for each layer and its attention", adjustable=True)
 
 
@@ -310,7 +311,8 @@ class Settings(
         values = {
             camel(name): getattr(self, name)
             for name in OPTIONS
-            if name not in ("out_dir", "resume", "profile") and not any(self.unmet_conditions(name))
+            if name not in ("out_dir", "resume", "profile", "profile_warmup")
+            and not any(self.unmet_conditions(name))
         }
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 

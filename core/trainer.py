@@ -18,7 +18,7 @@ from transept.core.schedules import Schedule
 from transept.core.signals import StopRequest
 from transept.core.step import Stepper
 from transept.core.task import Work
-from transept.profiling.ranges import span
+from transept.profiling.ranges import Timers, listening, span
 
 MAX_SKIPPED_IN_A_ROW = 10
 SAVE_SECONDS = 600
@@ -61,13 +61,14 @@ class Trainer:
             stepper.load_state_dict(resumed)
         self.signal = 0  # the signal that stopped the run
         self.valid_batches = self.settings.valid_batches
+        self.timers = Timers()
         self._saved_at, self._rate_share = self.progress.seconds, 0.0
 
     def fit(self) -> None:
         p = self.progress
         self.reporter = Reporter(self.folder, self.settings, p.step, self.total_steps, p.metrics_length)
         self._started = time.perf_counter() - p.seconds
-        with closing(self.reporter), StopRequest() as self._stop, span("Fit"):
+        with closing(self.reporter), StopRequest() as self._stop, listening(self.timers), span("Fit"):
             while not (self.finished or self.signal):
                 with span(f"EPOCH: {p.step // self.task.steps_per_epoch + 1}"):
                     self._run_epoch()
@@ -123,6 +124,11 @@ class Trainer:
         return bool(self.signal) or (
             p.step % every == 0 if every else p.seconds - self._saved_at >= SAVE_SECONDS
         )
+
+    def profile(self) -> dict[str, Any]:
+        """What profile.json holds. Every rank must ask."""
+        trees = self.ranks.gather([node.as_dict() for node in self.timers.root.children.values()])
+        return {"formatVersion": 1, "trees": trees, "synchronized": self.ranks.device.type == "cpu"}
 
     def batch_range(self) -> AbstractContextManager[Any]:
         return span(f"Batch: {self.progress.step % self.task.steps_per_epoch}")

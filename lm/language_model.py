@@ -1,6 +1,5 @@
 """A trained language model: score a text, or continue one."""
 
-import os
 import unicodedata
 from dataclasses import replace
 from pathlib import Path
@@ -101,7 +100,7 @@ class LanguageModel:
             said = list(sample_tokens(text, [start_token(tokenizer), *given], tokens, banned, sampler, seed))
         # Decoded with the prompt, so that the space between the two comes out right.
         before, whole = decode_text(tokenizer, given), decode_text(tokenizer, given + said)
-        rest = whole[len(os.path.commonprefix([before, whole])) :]
+        rest = whole[next((i for i, (a, b) in enumerate(zip(before, whole)) if a != b), len(before)) :]
         return rest.lstrip(" ") if prompt.endswith(" ") and not keeps_whitespace(tokenizer) else rest
 
 

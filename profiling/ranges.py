@@ -15,7 +15,7 @@ PHASES = ("Data", "Forward pass", "Loss compute", "Backward pass", "Optimizer st
 
 def group_name(name: str) -> str:
     """`Batch: 7` and `Batch: 8` are two calls of `Batch`."""
-    return re.sub(r":\s*\d+$", "", name) or name
+    return re.sub(r"[:#\s]+\d+$", "", name) or name
 
 
 @dataclass
@@ -68,6 +68,7 @@ class Timers:
 
 
 _timers: Timers | None = None
+_by_hand: list["span"] = []
 
 
 @contextmanager
@@ -84,13 +85,13 @@ def listening(timers: Timers | None) -> Iterator[None]:
 class span:
     """A named range: `with span("Forward pass"): …`. It closes on an exception too."""
 
-    __slots__ = ("_name", "_record", "_timers")
+    __slots__ = ("_depth", "_name", "_record", "_timers")
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     def __enter__(self) -> None:
-        self._timers, self._record = _timers, None
+        self._timers, self._record, self._depth = _timers, None, len(_by_hand)
         if self._timers:
             self._timers.push(self._name)
         nvtx.push_range(self._name)
@@ -100,9 +101,22 @@ class span:
 
     def __exit__(self, *exception: object) -> None:
         try:
+            while exception[0] and len(_by_hand) > self._depth:
+                close_span()
             if self._record:
                 self._record.__exit__(None, None, None)
             if self._timers:
                 self._timers.pop()
         finally:
             nvtx.pop_range()
+
+
+def open_span(name: str) -> None:
+    """For a range that no `with` can hold. If an exception skips `close_span`, the range around it closes it."""
+    _by_hand.append(span(name))
+    _by_hand[-1].__enter__()
+
+
+def close_span() -> None:
+    if _by_hand:
+        _by_hand.pop().__exit__(None, None, None)

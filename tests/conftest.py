@@ -50,7 +50,9 @@ def translation_run(isolated, tmp_path_factory):
         patch.chdir(folder)
         shape = {"d_model": 64, "d_ff": 128, "encoder_layers": 1, "batch_size": 512}
         recipe = {"optimizer": "muon", "muon_lr": 0.02, "lr": 0.01, "schedule": "linear", "warmup": 20}
-        return mt.train(out_dir=str(folder / "run"), devices="cpu", max_steps=350, valid_every=350, **shape, **recipe)
+        return mt.train(
+            out_dir=str(folder / "run"), devices="cpu", max_steps=350, valid_every=350, **shape, **recipe
+        )
 
 
 @pytest.fixture(scope="session")
@@ -58,8 +60,23 @@ def language_run(isolated, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lm")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        shape = {"d_model": 48, "d_ff": 96, "layers": 2, "context": 16, "batch_size": 256, "attention": "relative", "mem_len": 16}
-        return lm.train(out_dir=str(folder / "run"), devices="cpu", tokenizer="word", max_steps=250, valid_every=250, **shape)
+        shape = {
+            "d_model": 48,
+            "d_ff": 96,
+            "layers": 2,
+            "context": 16,
+            "batch_size": 256,
+            "attention": "relative",
+            "mem_len": 16,
+        }
+        return lm.train(
+            out_dir=str(folder / "run"),
+            devices="cpu",
+            tokenizer="word",
+            max_steps=250,
+            valid_every=250,
+            **shape,
+        )
 
 
 @pytest.fixture

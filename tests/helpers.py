@@ -15,16 +15,38 @@ from transept.mt.task import TranslationTask
 ROOT = Path(__file__).resolve().parent.parent
 CPU = torch.device("cpu")
 COMMAND = [sys.executable, "-c", "import sys; from transept.cli.main import main; sys.exit(main())"]
-MICRO = {"layers": 1, "d_model": 16, "heads": 2, "d_ff": 32, "batch_size": 96, "warmup": 2, "cooldown": 0, "devices": "cpu"}
+MICRO = {
+    "layers": 1,
+    "d_model": 16,
+    "heads": 2,
+    "d_ff": 32,
+    "batch_size": 96,
+    "warmup": 2,
+    "cooldown": 0,
+    "devices": "cpu",
+}
 
 BACKENDS = {
     "dense": {},
     "local": {"attention": "blocksparse", "block_size": 8, "window": 5},
     "strided": {"attention": "blocksparse", "block_size": 8, "window": 4, "layout": "strided"},
-    "fixed": {"attention": "blocksparse", "block_size": 8, "window": 16, "layout": "fixed", "summary": 4, "summary_groups": 2},
+    "fixed": {
+        "attention": "blocksparse",
+        "block_size": 8,
+        "window": 16,
+        "layout": "fixed",
+        "summary": 4,
+        "summary_groups": 2,
+    },
     "lsh": {"attention": "lsh", "bucket_size": 4, "hash_rounds": 3},
     "adaptive": {"attention": "adaptive", "span_limit": 20, "span_ramp": 4, "span_init": 0.23},
-    "persistent": {"attention": "adaptive", "span_limit": 20, "span_ramp": 4, "span_init": 0.23, "persistent_memory": 5},
+    "persistent": {
+        "attention": "adaptive",
+        "span_limit": 20,
+        "span_ramp": 4,
+        "span_init": 0.23,
+        "persistent_memory": 5,
+    },
     **{f"relative{kind}": {"attention": "relative", "attn_type": kind} for kind in range(4)},
 }
 FAMILIES = ["dense", "local", "lsh", "adaptive", "relative0"]
@@ -32,7 +54,15 @@ FAMILIES = ["dense", "local", "lsh", "adaptive", "relative0"]
 
 def settings_for(**values):
     """Resolved settings of a minute model with no dropout."""
-    shape = {"layers": 2, "d_model": 16, "heads": 2, "d_ff": 24, "dropout": 0, "label_smoothing": 0, "max_length": 48}
+    shape = {
+        "layers": 2,
+        "d_model": 16,
+        "heads": 2,
+        "d_ff": 24,
+        "dropout": 0,
+        "label_smoothing": 0,
+        "max_length": 48,
+    }
     return with_recipe(load_settings(**shape | values), MODEL_TYPES["tiny"])
 
 
@@ -55,17 +85,25 @@ def write_corpus(folder, **splits):
     folder.mkdir(exist_ok=True)
     for split, pairs in splits.items():
         for language, lines in zip(("en", "fr"), zip(*pairs)):
-            (folder / f"{split}.{language}").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+            (folder / f"{split}.{language}").write_text(
+                "".join(f"{line}\n" for line in lines), encoding="utf-8"
+            )
     return folder
 
 
 def flags(**settings):
-    return [word for name, value in settings.items() for word in ("--" + name.replace("_", "-"), *str(value).split())]
+    return [
+        word
+        for name, value in settings.items()
+        for word in ("--" + name.replace("_", "-"), *str(value).split())
+    ]
 
 
 def transept(*arguments, **options):
     """Runs a command in a process of its own."""
-    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options)
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
+    )
 
 
 def saved(folder, name="last.chkpt"):
@@ -73,13 +111,17 @@ def saved(folder, name="last.chkpt"):
 
 
 def assert_same_weights(one, other, **tolerance):
-    torch.testing.assert_close(saved(one)["stateDict"], saved(other)["stateDict"], **tolerance or {"rtol": 0, "atol": 0})
+    torch.testing.assert_close(
+        saved(one)["stateDict"], saved(other)["stateDict"], **tolerance or {"rtol": 0, "atol": 0}
+    )
 
 
 def metrics(folder):
     """The run's records, without their times."""
     records = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
-    return [{key: value for key, value in r.items() if key not in ("seconds", "tokensPerSecond")} for r in records]
+    return [
+        {key: value for key, value in r.items() if key not in ("seconds", "tokensPerSecond")} for r in records
+    ]
 
 
 def stepper_for(device=CPU, pairs=None, **values):

@@ -21,13 +21,18 @@ def build(causal, **values):
 def assert_matches_oracle(s, module, lengths, device="cpu", earlier=0, **oracle):
     x = torch.randn(len(lengths), max(lengths), s.d_model, dtype=torch.float64, requires_grad=True)
     keep = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    expected = torch.cat([attention_oracle(module, s, row[:n], earlier, **oracle) for row, n in zip(x, lengths)])
+    expected = torch.cat(
+        [attention_oracle(module, s, row[:n], earlier, **oracle) for row, n in zip(x, lengths)]
+    )
     ours, moved = copy.deepcopy(module).to(device), x.to(device)
     state = LayerState(keep=None if module.causal or keep.all() else keep.to(device))
     actual = ours(moved[:, earlier:], state, moved[:, :earlier] if earlier else None).cpu()[keep[:, earlier:]]
     torch.testing.assert_close(actual, expected)
     direction = torch.randn_like(expected)
-    grads = [torch.autograd.grad(y, [x, *m.parameters()], direction) for y, m in ((actual, ours), (expected, module))]
+    grads = [
+        torch.autograd.grad(y, [x, *m.parameters()], direction)
+        for y, m in ((actual, ours), (expected, module))
+    ]
     torch.testing.assert_close(*grads, check_device=False)
 
 
@@ -46,13 +51,18 @@ def test_long_inputs_match_the_oracle(name, device):
 @pytest.mark.parametrize(
     "options",
     [
-        *(BACKENDS[name] for name in ("adaptive", "persistent", "relative0", "relative1", "relative2", "relative3")),
+        *(
+            BACKENDS[name]
+            for name in ("adaptive", "persistent", "relative0", "relative1", "relative2", "relative3")
+        ),
         BACKENDS["relative0"] | {"same_length": True, "clamp_len": 3, "d_head": 5},
         BACKENDS["relative1"] | {"max_positions": 6},
     ],
 )
 def test_memory_matches_the_oracle(options, device):
-    assert_matches_oracle(*build(True, task="lm", context=9, mem_len=7, **options), [16, 16], device, earlier=7)
+    assert_matches_oracle(
+        *build(True, task="lm", context=9, mem_len=7, **options), [16, 16], device, earlier=7
+    )
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -97,11 +107,18 @@ def test_skipped_work_is_really_skipped(name):
     def products(options):
         s, module = build(True, task="lm", context=1024, **options)
         q = torch.randn(1, s.heads, 1024, s.d_head, dtype=torch.float64)
-        with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        with (
+            FlopCounterMode(display=False) as counter,
+            torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+        ):
             module.attend(q, q, q, LayerState())
         return counter.get_total_flops()
 
-    sparse = {"fixed": {"window": 128, "summary": 8}, "strided": {"window": 32}, "adaptive": {"span_limit": 4096, "span_init": 0}}
+    sparse = {
+        "fixed": {"window": 128, "summary": 8},
+        "strided": {"window": 32},
+        "adaptive": {"span_limit": 4096, "span_init": 0},
+    }
     assert 0 < products(BACKENDS[name] | sparse.get(name, {})) < products({}) / 4
 
 
@@ -124,7 +141,9 @@ def test_partial_attention_has_the_right_gradient_under_dropout():
         torch.manual_seed(1)
         return partial_attention(q, k, v, visible, 0.3)
 
-    assert torch.autograd.gradcheck(function, [torch.randn(2, n, 3, dtype=torch.float64, requires_grad=True) for n in (4, 5, 5)])
+    assert torch.autograd.gradcheck(
+        function, [torch.randn(2, n, 3, dtype=torch.float64, requires_grad=True) for n in (4, 5, 5)]
+    )
 
 
 @pytest.mark.parametrize("name", BACKENDS)

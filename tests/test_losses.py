@@ -13,16 +13,23 @@ from transept.lm.model import Decoder
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)]
+)
 def test_loss_and_gradients_equal_pytorchs_in_float64(smoothing, bias, dtype, tolerance, device):
     projection = jitter(Linear(12, 37, bias)).to(device)
-    hidden, targets = torch.randn(1100, 12, device=device, requires_grad=True), torch.randint(37, (1100,), device=device)
+    hidden, targets = (
+        torch.randn(1100, 12, device=device, requires_grad=True),
+        torch.randint(37, (1100,), device=device),
+    )
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         ours = projected_cross_entropy(projection, hidden, targets, smoothing)
     logits = hidden.double() @ projection.weight.double().T + (projection.bias if bias else 0)
     expected = cross_entropy(logits, targets, label_smoothing=smoothing, reduction="sum")
     leaves = [hidden, *projection.parameters()]
-    for a, b in zip((ours, *torch.autograd.grad(ours / 7, leaves)), (expected, *torch.autograd.grad(expected / 7, leaves))):
+    for a, b in zip(
+        (ours, *torch.autograd.grad(ours / 7, leaves)), (expected, *torch.autograd.grad(expected / 7, leaves))
+    ):
         assert (a - b).norm() <= tolerance * b.norm()
 
 
@@ -42,18 +49,25 @@ def test_the_full_logits_never_exist():
             return result
 
     with Largest() as largest:
-        projected_cross_entropy(Linear(4, 300), torch.randn(5000, 4), torch.randint(300, (5000,)), 0.1).backward()
+        projected_cross_entropy(
+            Linear(4, 300), torch.randn(5000, 4), torch.randint(300, (5000,)), 0.1
+        ).backward()
     assert 0 < largest.size <= 512 * 300
 
 
-@pytest.mark.parametrize("options", [{}, {"div_val": 2}, {"div_val": 2, "tie_projections": False, "tie_embeddings": False}])
+@pytest.mark.parametrize(
+    "options", [{}, {"div_val": 2}, {"div_val": 2, "tie_projections": False, "tie_embeddings": False}]
+)
 def test_adaptive_softmax_is_pytorchs(options, device):
     model = jitter(Decoder(settings_for(task="lm", cutoffs=(5, 12), **options), 30)).to(device, torch.float64)
     ours, hidden = model.output, torch.randn(40, 16, dtype=torch.float64, device=device, requires_grad=True)
     theirs = torch.nn.AdaptiveLogSoftmaxWithLoss(16, 30, [5, 12])
     theirs.head = ours.words[0]
     theirs.tail = torch.nn.ModuleList(map(torch.nn.Sequential, ours.projections[1:], ours.words[1:]))
-    expected, targets = theirs.log_prob(hidden), torch.randint(12, (40,), device=device)  # the last cluster stays empty
+    expected, targets = (
+        theirs.log_prob(hidden),
+        torch.randint(12, (40,), device=device),
+    )  # the last cluster stays empty
     torch.testing.assert_close(ours.log_probs(hidden), expected)
     torch.testing.assert_close(expected.exp().sum(1), torch.ones_like(expected[:, 0]))
     losses = ours.loss(hidden, targets, 0), torch.nn.functional.nll_loss(expected, targets, reduction="sum")
@@ -61,15 +75,28 @@ def test_adaptive_softmax_is_pytorchs(options, device):
     torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, *ours.parameters()]) for loss in losses))
     embedding = model.embeddings.tokens
     assert (ours.words[2].weight is embedding.tables[2].weight) == options.get("tie_embeddings", True)
-    projected = embedding.tables[2].weight[17] @ embedding.projections["2"].weight if options else embedding.tables[2].weight[17]
-    torch.testing.assert_close(embedding(torch.tensor([[29, 0]], device=device))[0], torch.stack([projected, embedding.tables[0].weight[0]]))
+    projected = (
+        embedding.tables[2].weight[17] @ embedding.projections["2"].weight
+        if options
+        else embedding.tables[2].weight[17]
+    )
+    torch.testing.assert_close(
+        embedding(torch.tensor([[29, 0]], device=device))[0],
+        torch.stack([projected, embedding.tables[0].weight[0]]),
+    )
 
 
 def test_sampled_softmax_follows_its_formula():
     output = jitter(Decoder(settings_for(task="lm", sampled_softmax=100_000), 20)).double().output
     chances = [math.log((c + 2) / (c + 1)) / math.log(21) for c in range(20)]
-    assert (output.draw(torch.device("cpu")).bincount() / 100_000).tolist() == pytest.approx(chances, abs=0.005)
+    assert (output.draw(torch.device("cpu")).bincount() / 100_000).tolist() == pytest.approx(
+        chances, abs=0.005
+    )
     hidden, targets, drawn = torch.randn(2, 16, dtype=torch.float64), [3, 7], [0, 3, 0, 11]
     corrected = output.projection(hidden) - torch.tensor(chances, dtype=torch.float64).mul(4).log()
-    expected = sum(-row[[t, *(c for c in drawn if c != t)]].log_softmax(0)[0] for row, t in zip(corrected, targets))
-    torch.testing.assert_close(output.loss_against(hidden, torch.tensor(targets), torch.tensor(drawn)), expected)
+    expected = sum(
+        -row[[t, *(c for c in drawn if c != t)]].log_softmax(0)[0] for row, t in zip(corrected, targets)
+    )
+    torch.testing.assert_close(
+        output.loss_against(hidden, torch.tensor(targets), torch.tensor(drawn)), expected
+    )

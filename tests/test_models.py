@@ -18,7 +18,10 @@ from transept.mt.model import Transformer
 
 
 def translation_batch(device="cpu"):
-    source, target = torch.randint(4, 30, (3, 21), device=device), torch.randint(4, 30, (3, 19), device=device)
+    source, target = (
+        torch.randint(4, 30, (3, 21), device=device),
+        torch.randint(4, 30, (3, 19), device=device),
+    )
     return source, torch.arange(21, device=device) < torch.tensor([[21], [9], [2]], device=device), target
 
 
@@ -29,32 +32,58 @@ def test_the_transformer_is_pytorchs(norm):
     for stack, their_stack in ((ours.encoder, theirs.encoder), (ours.decoder, theirs.decoder)):
         their_stack.norm = stack.norm
         for layer, their in zip(stack.layers, their_stack.layers):
-            their.norm_first, their.linear1, their.linear2 = norm == "pre", layer.feed_forward.expand, layer.feed_forward.contract
+            their.norm_first, their.linear1, their.linear2 = (
+                norm == "pre",
+                layer.feed_forward.expand,
+                layer.feed_forward.contract,
+            )
             fused, cross = layer.attention.query_key_value, layer.cross_attention
             their.self_attn.in_proj_weight, their.self_attn.in_proj_bias = fused.weight, fused.bias
-            their.self_attn.out_proj, their.norm1, their.norm2 = layer.attention.output, layer.attention_norm, layer.feed_forward_norm
+            their.self_attn.out_proj, their.norm1, their.norm2 = (
+                layer.attention.output,
+                layer.attention_norm,
+                layer.feed_forward_norm,
+            )
             if cross:
-                their.multihead_attn.in_proj_weight.data = torch.cat([cross.query.weight, cross.key_value.weight])
+                their.multihead_attn.in_proj_weight.data = torch.cat(
+                    [cross.query.weight, cross.key_value.weight]
+                )
                 their.multihead_attn.in_proj_bias.data = torch.cat([cross.query.bias, cross.key_value.bias])
-                their.multihead_attn.out_proj, their.norm2, their.norm3 = cross.output, layer.cross_norm, layer.feed_forward_norm
+                their.multihead_attn.out_proj, their.norm2, their.norm3 = (
+                    cross.output,
+                    layer.cross_norm,
+                    layer.feed_forward_norm,
+                )
 
     def embedded(tokens):
-        return 4 * ours.source_embeddings.tokens(tokens) + torch.tensor([sinusoid(p, 16) for p in range(tokens.shape[1])])
+        return 4 * ours.source_embeddings.tokens(tokens) + torch.tensor(
+            [sinusoid(p, 16) for p in range(tokens.shape[1])]
+        )
 
     source, keep, target = translation_batch()
     future = torch.ones(19, 19, dtype=torch.bool).triu(1)
-    expected = theirs(embedded(source), embedded(target), tgt_mask=future, src_key_padding_mask=~keep, memory_key_padding_mask=~keep)
+    expected = theirs(
+        embedded(source),
+        embedded(target),
+        tgt_mask=future,
+        src_key_padding_mask=~keep,
+        memory_key_padding_mask=~keep,
+    )
     torch.testing.assert_close(ours(source, keep, target), expected, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("options", [*BACKENDS.values(), {"reversible": True}, {"norm": "post", "positions": "learned"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [*BACKENDS.values(), {"reversible": True}, {"norm": "post", "positions": "learned"}], ids=str
+)
 @torch.no_grad()
 def test_cached_translation_steps_equal_the_whole_pass(options, device):
     model = jitter(Transformer(settings_for(**options), 30, 30)).to(device, torch.float64).eval()
     source, keep, target = translation_batch(device)
     expected = model.output.projection(model(source, keep, target)).float()
     decoding = model.start_decoding(source, keep)
-    torch.testing.assert_close(torch.stack([model.decode_step(column, decoding) for column in target.T], 1), expected)
+    torch.testing.assert_close(
+        torch.stack([model.decode_step(column, decoding) for column in target.T], 1), expected
+    )
     alone = model.output.projection(model(source[1:2, :9], None, target[1:2])).float()
     torch.testing.assert_close(alone, expected[1:2])
 
@@ -62,18 +91,27 @@ def test_cached_translation_steps_equal_the_whole_pass(options, device):
 @pytest.mark.parametrize("name", BACKENDS)
 @torch.no_grad()
 def test_cached_generation_equals_the_whole_pass(name, device):
-    model = jitter(Decoder(settings_for(task="lm", context=40, **BACKENDS[name]), 30)).to(device, torch.float64).eval()
+    model = (
+        jitter(Decoder(settings_for(task="lm", context=40, **BACKENDS[name]), 30))
+        .to(device, torch.float64)
+        .eval()
+    )
     tokens = torch.randint(30, (1, 40), device=device)
     expected = model.output.log_probs(model(tokens)[0][0])
     states = [LayerState(cache=KeyValueCache()) for _ in range(2)]
-    steps = [model.decode(tokens[:, :7], states, 0), *(model.decode(tokens[:, i : i + 1], states, i) for i in range(7, 40))]
+    steps = [
+        model.decode(tokens[:, :7], states, 0),
+        *(model.decode(tokens[:, i : i + 1], states, i) for i in range(7, 40)),
+    ]
     torch.testing.assert_close(torch.cat(steps), expected[6:])
 
 
 @pytest.mark.parametrize("name", ["relative0", "relative1", "adaptive", "persistent"])
 @pytest.mark.parametrize("norm", ["pre", "post"])
 def test_segments_with_enough_memory_equal_one_piece(name, norm):
-    model = jitter(Decoder(settings_for(task="lm", context=8, mem_len=40, norm=norm, **BACKENDS[name]), 30)).double()
+    model = jitter(
+        Decoder(settings_for(task="lm", context=8, mem_len=40, norm=norm, **BACKENDS[name]), 30)
+    ).double()
     tokens, memory, pieces = torch.randint(30, (2, 37)), [], []
     for segment in tokens.split(8, 1):
         kept = [layer.clone() for layer in memory]
@@ -98,7 +136,9 @@ def gradients(model, inputs, autocast=None):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_reversible_gradients_equal_plain_autograds(name, autocast, device):
-    model = jitter(Transformer(settings_for(reversible=True, dropout=0.2, ff_chunks=2, **BACKENDS[name]), 30, 30))
+    model = jitter(
+        Transformer(settings_for(reversible=True, dropout=0.2, ff_chunks=2, **BACKENDS[name]), 30, 30)
+    )
     model.to(device, torch.float32 if autocast else torch.float64)
     plain = copy.deepcopy(model)
     plain.encoder.rev_threshold = plain.decoder.rev_threshold = 100
@@ -112,7 +152,9 @@ def test_recomputation_keeps_the_dropout_masks(name, device):
     s = settings_for(recompute=True, dropout=0.2, **BACKENDS[name])
     plain = jitter(Transformer(s, 30, 30)).to(device, torch.float64)
     inputs = translation_batch(device)
-    torch.testing.assert_close(gradients(prepare(copy.deepcopy(plain), s, Ranks(device)), inputs), gradients(plain, inputs))
+    torch.testing.assert_close(
+        gradients(prepare(copy.deepcopy(plain), s, Ranks(device)), inputs), gradients(plain, inputs)
+    )
 
 
 def kept_bytes(run):

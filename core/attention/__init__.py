@@ -1,11 +1,11 @@
 """The attention backends, by name."""
 
 from transept.core.attention.adaptive import AdaptiveAttention
+from transept.core.attention.base import Attention
 from transept.core.attention.blocksparse import BlockSparseAttention
+from transept.core.attention.dense import DenseAttention
 from transept.core.attention.lsh import LshAttention
 from transept.core.attention.relative import RelativeAttention
-from transept.core.attention.base import Attention
-from transept.core.attention.dense import DenseAttention
 from transept.core.attention.state import LayerState
 from transept.core.errors import UserError, suggest
 from transept.core.settings import Settings

@@ -1,0 +1,165 @@
+"""See where a step's time and memory go.
+
+usage: transept profile report TRACE [-json] [-html FILE]
+       transept profile nsys [-steps N] -- TRAIN-FLAGS
+       transept profile compare VARIANT … [-steps N] -- TRAIN-FLAGS
+"""
+
+import itertools
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from transept.cli import train
+from transept.cli.flags import Parser, given_settings
+from transept.cli.streams import refuse_overwrite
+from transept.core.config import LIMITS, load_settings
+from transept.core.errors import UserError, suggest
+from transept.core.files import to_json, write_text
+from transept.core.log import log
+from transept.core.settings import Settings
+
+TRAIN = [sys.executable, "-m", "transept.cli", "train"]
+STEPS = 20
+
+
+def run(arguments: list[str]) -> int:
+    actions = {"report": _report, "nsys": _nsys, "compare": _compare}
+    if not arguments or arguments[0] in ("-h", "-help", "--help"):
+        print(__doc__)
+        return 0
+    if arguments[0] not in actions:
+        raise UserError(
+            f"transept profile takes report, nsys or compare, not {arguments[0]!r}.{suggest(arguments[0], actions)}"
+        )
+    cut = arguments.index("--") if "--" in arguments and arguments[0] != "report" else len(arguments)
+    return actions[arguments[0]](arguments[1:cut], arguments[cut + 1 :])
+
+
+def _report(arguments: list[str], _: list[str]) -> int:
+    flags = Parser("profile report", "Sum up a trace by range, kernel and device.", "TRACE [flags]")
+    flags.add_argument(
+        "trace", metavar="TRACE", help="a run's folder, an .nsys-rep file, or its SQLite export"
+    )
+    flags.switch("json", "print one JSON object")
+    flags.flag("html", "also write the report as a page")
+    args = flags.read(arguments)
+    refuse_overwrite(args.html, args.trace)
+    _show(Path(args.trace), args.json, args.html and Path(args.html))
+    return 0
+
+
+def _show(trace: Path, as_json: bool, page: Path | None) -> None:
+    from transept.profiling.reports import as_html, as_text, open_report
+
+    report = open_report(trace)
+    if page:
+        write_text(page, as_html(report))
+    print(to_json(report) if as_json else as_text(report))
+
+
+def _checked(train_flags: list[str]) -> tuple[Settings, dict[str, Any]]:
+    """The settings of these flags, and the flags themselves; a mistake shows before anything runs."""
+    args = train.parser().read(train_flags)
+    return load_settings(args.config, **given_settings(args)), given_settings(args)
+
+
+def _nsys(arguments: list[str], train_flags: list[str]) -> int:
+    flags = Parser(
+        "profile nsys",
+        "Train under Nsight Systems, capture the steps after a warm-up, and report.",
+        "[flags] -- TRAIN-FLAGS",
+    )
+    flags.flag("steps", "steps to capture", type=int, default=STEPS)
+    flags.switch("json", "print one JSON object")
+    args = flags.read(arguments)
+    settings, _ = _checked(train_flags)
+    if args.steps < 1:
+        raise UserError(f"-steps takes 1 or more, not {args.steps}.")
+
+    from transept.core.machine import choose_devices
+    from transept.core.run_folder import next_free
+    from transept.profiling import nsys
+    from transept.profiling.reports import NSYS_EXPORT
+
+    nsys.find_nsys()
+    gpu = choose_devices(settings.devices)[0].type == "cuda"
+    folder = Path(settings.out_dir).expanduser() if settings.out_dir else next_free(Path("models"))
+    with tempfile.TemporaryDirectory() as scratch:
+        recorded = Path(scratch) / "trace.nsys-rep"
+        done = nsys.record(
+            [*TRAIN, *train_flags, "-profile", str(settings.profile or args.steps), "-outDir", str(folder)],
+            recorded,
+            gpu,
+        )
+        if done.returncode or not recorded.is_file():
+            raise UserError(
+                f"The run under nsys left no trace (exit status {done.returncode}). {' '.join(done.stdout.split())[-300:]}"
+            )
+        shutil.move(recorded, folder / recorded.name)
+    nsys.export_sqlite(folder / recorded.name, folder / NSYS_EXPORT)
+    _show(folder, args.json, folder / "profile.html")
+    log.info(f"The timeline is {folder / recorded.name}, and the report {folder / 'profile.html'}.")
+    return 0
+
+
+def _compare(arguments: list[str], common: list[str]) -> int:
+    about = (
+        "Run variants side by side. A variant is a preset, a TOML file, settings as name=value, or several of these\n"
+        "in quotes: trainMode=automp, or 'shakespeare-lsh hashRounds=4'. Each is profiled for -steps steps; or, where\n"
+        "-epochs, -maxSteps or -maxMinutes is given, trained to that limit."
+    )
+    flags = Parser("profile compare", about, "VARIANT … [flags] -- TRAIN-FLAGS")
+    flags.add_argument("variants", metavar="VARIANT", nargs="+")
+    flags.flag("steps", f"steps to time after the warm-up (default: {STEPS})", type=int)
+    flags.flag("out_dir", "a new folder for the runs, the table and the plot (default: models/compare<N>)")
+    flags.switch("json", "print one JSON object")
+    args = flags.read(arguments)
+    commands = [_variant_flags(variant, common, args.steps) for variant in args.variants]
+
+    from transept.profiling.compare import comparison_table, plot_comparison, run_variant
+
+    free = (Path(f"models/compare{number}") for number in itertools.count(1))
+    folder = Path(args.out_dir or next(path for path in free if not path.exists()))
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"-outDir {folder} is not empty. Name a new folder.")
+    rows = []
+    for number, (variant, command) in enumerate(zip(args.variants, commands), 1):
+        log.info(f"Variant {number} of {len(commands)}: {variant}")
+        own = folder / f"{number}-{re.sub(r'[^A-Za-z0-9]+', '-', variant)[:60]}"
+        rows.append(run_variant(variant, [*TRAIN, *command, "-outDir", str(own)], own))
+        write_text(folder / "compare.json", to_json({"variants": rows}))
+    plot_comparison(rows, folder / "compare.png")
+    print(to_json({"variants": rows}) if args.json else comparison_table(rows).text())
+    log.info(f"The plot is {folder / 'compare.png'}.")
+    return int(any(row.get("failure") == "failed" for row in rows))
+
+
+def _variant_flags(variant: str, common: list[str], steps: int | None) -> list[str]:
+    try:
+        words = shlex.split(variant)
+    except ValueError as error:
+        raise UserError(f"The variant {variant!r} cannot be read: {error}.") from None
+    command = list(common)
+    for index, word in enumerate(words):
+        if word.startswith("-"):  # from here on, flags as `train` takes them
+            command += words[index:]
+            break
+        name, equals, value = word.partition("=")
+        command += ["-" + name, *value.split(",")] if equals else ["-config", word]
+    settings, given = _checked(command)
+    if settings.out_dir or settings.resume:
+        raise UserError(
+            "Each variant gets a new folder of its own. Give -outDir before the --, and leave out -resume."
+        )
+    if given.keys() & {*LIMITS, "profile"}:
+        if steps is not None:
+            raise UserError("Give -steps or a limit on training, but not both.")
+        return command
+    if steps is not None and steps < 1:
+        raise UserError(f"-steps takes 1 or more, not {steps}.")
+    return [*command, "-profile", str(steps or STEPS)]

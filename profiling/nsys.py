@@ -1,0 +1,77 @@
+"""Finding and running Nsight Systems."""
+
+import glob
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from transept.profiling.errors import TraceError
+
+CAPTURE_RANGE = "Profiled steps"
+_PLACES = (
+    "{prefix}/nsight-compute*/host/target-linux-*/nsys",
+    "/usr/local/cuda*/bin/nsys",
+    "/opt/nvidia/nsight-systems*/*/bin/nsys",
+)
+
+
+def under_nsys() -> bool:
+    return "NSYS_PROFILING_SESSION_ID" in os.environ
+
+
+def find_nsys() -> str:
+    if chosen := os.environ.get("TRANSEPT_NSYS"):
+        if not shutil.which(chosen):
+            raise TraceError(f"TRANSEPT_NSYS is {chosen}, which is not a program.")
+        return chosen
+    prefixes = [glob.escape(prefix) for prefix in (os.environ.get("CONDA_PREFIX"), sys.prefix) if prefix]
+    installed = (
+        path
+        for place in _PLACES
+        for prefix in prefixes
+        for path in sorted(glob.glob(place.format(prefix=prefix)), reverse=True)
+    )  # noqa: PTH207
+    if found := shutil.which("nsys") or next(installed, None):
+        return found
+    raise TraceError(
+        "Nsight Systems (nsys) was not found. Install it from https://developer.nvidia.com/nsight-systems, or with "
+        "`conda install -c conda-forge nsight-compute`, whose nsys needs no GPU; then put it on PATH or name it in "
+        "TRANSEPT_NSYS. `transept train -profile 20` needs no outside tool."
+    )
+
+
+def record(command: Sequence[str], report: Path, gpu: bool) -> "subprocess.CompletedProcess[str]":
+    """Run `command`, capturing only its CAPTURE_RANGE. CPU sampling stays off: it needs privileges and slows the run."""
+    flags = [
+        f"--trace={'cuda,nvtx' if gpu else 'nvtx'}",
+        "--sample=none",
+        "--cpuctxsw=none",
+        "--capture-range=nvtx",
+        f"--nvtx-capture={CAPTURE_RANGE}",
+        "--capture-range-end=stop",
+        "--env-var=NSYS_NVTX_PROFILER_REGISTER_ONLY=0",
+        f"--output={str(report).replace('%', '%%')}",
+    ]
+    return subprocess.run(
+        [find_nsys(), "profile", *flags, *command], stdout=subprocess.PIPE, text=True, errors="replace"
+    )
+
+
+def export_sqlite(report: Path, target: Path) -> None:
+    command = [
+        find_nsys(),
+        "export",
+        "--type=sqlite",
+        "--force-overwrite=true",
+        f"--output={str(target).replace('%', '%%')}",
+        str(report.resolve()),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode or not target.is_file():
+        said = " ".join((done.stderr or done.stdout).split())[-300:]
+        raise TraceError(
+            f"nsys cannot read {report}; it may be damaged, or from a newer Nsight Systems. It says: {said}"
+        )

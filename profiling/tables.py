@@ -1,0 +1,160 @@
+"""A report as titled tables of text, which the terminal and the page both show."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+SHOWN_ROWS = 40
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    bars: list[float] = field(default_factory=list)  # each row's share, for the page to draw
+
+    def text(self) -> str:
+        rows = [
+            [printable(cell) for cell in row] for row in ([self.header] if self.header else []) + self.rows
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = (
+            "  ".join(
+                cell.rjust(width) if i and self.header else cell.ljust(width)
+                for i, (cell, width) in enumerate(zip(row, widths))
+            )
+            for row in rows
+        )
+        return "\n".join([printable(self.title), *(f"  {line}".rstrip() for line in lines)])
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that a name cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:,.2f} s"
+        if seconds >= 1
+        else f"{seconds * 1e3:.2f} ms"
+        if seconds >= 1e-4
+        else f"{seconds * 1e6:.1f} µs"
+    )
+
+
+def size(count: float) -> str:
+    return f"{count / 2**20:,.1f} MiB"
+
+
+def tables(report: dict[str, Any]) -> Iterator[Table]:
+    if facts := list(_facts(report)):
+        yield Table("Summary", [], facts)
+    for rank, tree in enumerate(report.get("trees", [])):
+        title = "Time" + (f", rank {rank}" if len(report["trees"]) > 1 else "")
+        yield _tree(
+            title + ("" if report["synchronized"] else " (on the host; -profile waits for the GPU)"), tree
+        )
+    for process in report.get("processes", []):
+        yield _ranges(
+            f"Ranges of process {process['process']}", process["ranges"], bool(report["kernelCount"])
+        )
+    if memory := report.get("memory"):
+        rows = [[kind, size(memory["atPeak"][kind]), size(most)] for kind, most in memory["largest"].items()]
+        yield Table(
+            "Tensor memory",
+            ["kind", "at the peak", "at most"],
+            rows,
+            [n / memory["peakBytes"] for n in memory["atPeak"].values()],
+        )
+    if report.get("operators"):
+        yield _totals(
+            "Operators of one step",
+            report["operators"],
+            report["operators"][0]["seconds"] / (report["operators"][0]["share"] or 1),
+        )
+    for device in report.get("devices", []):
+        where = f"{device['name']} (device {device['device']}, process {device['process']})"
+        yield _totals(
+            f"Kernels on {where}, idle {device['idleShare']:.1%} of the time",
+            device["kernels"][:15],
+            device["kernelSeconds"],
+        )
+        if device["copies"]:
+            rows = [
+                [c["name"], f"{c['calls']:,}", duration(c["seconds"]), size(c["bytes"])]
+                for c in device["copies"]
+            ]
+            yield Table(f"Copies on {where}", ["direction", "calls", "total", "size"], rows)
+
+
+def _facts(r: dict[str, Any]) -> Iterator[list[str]]:
+    if "parameters" in r:
+        yield ["Model", f"{r['parameters']:,} parameters in {r['precision']}, on {r['data']}"]
+        yield ["Device", r["device"]]
+    if "stepSeconds" in r:
+        yield ["Step", duration(r["stepSeconds"])]
+    if "tokensPerSecond" in r:
+        yield ["Tokens a second", f"{r['tokensPerSecond']:,.0f}"]
+        yield ["Padding", f"{r['paddingShare']:.1%}"]
+    if "flopsPerSecond" in r:
+        achieved, rate = r["flopsPerSecond"], r["productRate"]
+        yield [
+            "Arithmetic",
+            f"{achieved / 1e9:,.0f} GFLOP/s, {achieved / rate:.0%} of the measured {rate / 1e9:,.0f}",
+        ]
+    if "memory" in r:
+        yield ["Peak tensor memory", size(r["memory"]["peakBytes"])]
+    if r["kernelCount"]:
+        yield ["Kernels", f"{r['kernelCount']:,} in {duration(r['kernelSeconds'])}"]
+
+
+def walk(nodes: list[dict[str, Any]], depth: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
+    for node in nodes:
+        yield depth, node
+        yield from walk(node["children"], depth + 1)
+
+
+def self_seconds(node: dict[str, Any]) -> float:
+    return node["seconds"] - sum(child["seconds"] for child in node["children"])
+
+
+def _tree(title: str, tree: list[dict[str, Any]]) -> Table:
+    nodes, whole = list(walk(tree)), sum(node["seconds"] for node in tree) or 1
+    rows = [
+        [
+            "  " * depth + n["name"],
+            f"{n['calls']:,}",
+            *map(duration, (n["seconds"], self_seconds(n), n["seconds"] / n["calls"], n["maxSeconds"])),
+        ]
+        for depth, n in nodes
+    ]
+    return Table(
+        title,
+        ["range", "calls", "total", "self", "mean", "maximum"],
+        rows,
+        [n["seconds"] / whole for _, n in nodes],
+    )
+
+
+def _ranges(title: str, ranges: list[dict[str, Any]], gpu: bool) -> Table:
+    shown, keys = (
+        ranges[:SHOWN_ROWS],
+        ("seconds", "selfSeconds", "meanSeconds", "maxSeconds", "kernelSeconds")[: 4 + gpu],
+    )
+    title += (
+        f" (the longest {len(shown)} of {len(ranges):,}; -json has all)" if len(shown) < len(ranges) else ""
+    )
+    rows = [[r["name"][:80], f"{r['calls']:,}", *(duration(r[key]) for key in keys)] for r in shown]
+    header = ["range", "calls", "total", "self", "mean", "maximum", "kernels"][: 6 + gpu]
+    return Table(title, header, rows, [r["seconds"] / (shown[0]["seconds"] or 1) for r in shown])
+
+
+def _totals(title: str, items: list[dict[str, Any]], whole: float) -> Table:
+    shares = [item["seconds"] / (whole or 1) for item in items]
+    rows = [
+        [item["name"][:80], f"{item['calls']:,}", duration(item["seconds"]), f"{share:.1%}"]
+        for item, share in zip(items, shares)
+    ]
+    return Table(title, ["name", "calls", "total", "share"], rows, shares)

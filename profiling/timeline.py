@@ -1,0 +1,136 @@
+"""Arithmetic on a timeline, in nanoseconds: self time, and which kernels a range launched."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from transept.profiling.ranges import group_name
+
+
+@dataclass
+class Thread:
+    ranges: list[tuple[int, int, str, bool]] = field(
+        default_factory=list
+    )  # start, end, name, whether it nests
+    launches: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # rising times
+    durations: np.ndarray = field(
+        default_factory=lambda: np.empty(0, np.int64)
+    )  # of the kernels launched then
+
+
+class _Measured:
+    """A thread's ranges in order of their start, with their self times."""
+
+    def __init__(self, thread: Thread, grouped: Any) -> None:
+        ranges = sorted(thread.ranges, key=lambda r: (r[0], -r[1]))
+        self.thread, self.names = thread, [grouped(name) for _, _, name, _ in ranges]
+        self.starts, self.ends = (np.array([r[side] for r in ranges], np.int64) for side in (0, 1))
+        own, outermost = (self.ends - self.starts).tolist(), []
+        stack: list[tuple[int, int]] = []
+        for index, (start, end, _, nests) in enumerate(ranges):
+            if nests:
+                while stack and (stack[-1][1] <= start or stack[-1][1] < end):
+                    stack.pop()
+                if stack:
+                    own[stack[-1][0]] -= end - start
+                else:
+                    outermost.append(index)
+                stack.append((index, end))
+        self.own = np.array(own, np.int64)
+        # Each launch, widened to the outermost range of its own thread that it lies in.
+        self.widened = thread.launches, thread.launches
+        if outermost:
+            starts, ends = self.starts[outermost], np.maximum.accumulate(self.ends[outermost])
+            at = (np.searchsorted(starts, thread.launches, "right") - 1).clip(0)
+            inside = (starts[at] <= thread.launches) & (thread.launches <= ends[at])
+            self.widened = (
+                np.where(inside, starts[at], thread.launches),
+                np.where(inside, ends[at], thread.launches),
+            )
+
+    def launched_inside(self, threads: list["_Measured"]) -> tuple[np.ndarray, np.ndarray]:
+        """Kernels, and their time, for each range.
+
+        PyTorch launches the backward pass from a thread of its own, so other threads' launches count too, if
+        what they were doing lies inside the range. A thread with ranges of the same names is a peer, not a helper.
+        """
+        counts, times, names = np.zeros_like(self.starts), np.zeros_like(self.starts), set(self.names)
+        for other in threads:
+            if len(other.thread.launches) and (other is self or names.isdisjoint(other.names)):
+                low, high = (other.thread.launches,) * 2 if other is self else other.widened
+                first = np.searchsorted(low, self.starts)
+                last = np.maximum(first, np.searchsorted(high, self.ends, "right"))
+                running = np.concatenate([[0], other.thread.durations.cumsum()])
+                counts, times = counts + last - first, times + running[last] - running[first]
+        return counts, times
+
+
+def range_totals(
+    processes: Mapping[int, list[Thread]],
+) -> tuple[list[dict[str, Any]], dict[int, list[dict[str, Any]]]]:
+    """Totals by name, longest first: over all processes, and for each."""
+    grouped = functools.cache(group_name)
+    rows = {}
+    for process, threads in processes.items():
+        measured = [_Measured(thread, grouped) for thread in threads]
+        values = [np.stack([m.ends - m.starts, m.own, *m.launched_inside(measured)]) for m in measured]
+        rows[process] = [name for m in measured for name in m.names], np.concatenate(values, 1)
+    each = {process: _by_name(*row) for process, row in rows.items()}
+    if len(rows) <= 1:
+        return next(iter(each.values()), []), each
+    return _by_name(
+        [name for names, _ in rows.values() for name in names],
+        np.concatenate([v for _, v in rows.values()], 1),
+    ), each
+
+
+def _by_name(names: list[str], values: np.ndarray) -> list[dict[str, Any]]:
+    numbers: dict[str, int] = {}
+    which = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
+    total, own, kernels, kernel_time = (np.bincount(which, row, len(numbers)).tolist() for row in values)
+    calls, longest = np.bincount(which).tolist(), np.zeros(len(numbers), np.int64)
+    np.maximum.at(longest, which, values[0])
+    totals = [
+        range_row(
+            name,
+            calls[i],
+            total[i] / 1e9,
+            own[i] / 1e9,
+            int(longest[i]) / 1e9,
+            int(kernels[i]),
+            kernel_time[i] / 1e9,
+        )
+        for name, i in numbers.items()
+    ]
+    return sorted(totals, key=lambda row: -row["seconds"])
+
+
+def range_row(
+    name: str,
+    calls: int,
+    seconds: float,
+    own: float,
+    longest: float,
+    kernels: int = 0,
+    kernel_seconds: float = 0.0,
+) -> dict[str, Any]:
+    return {
+        "name": name,
+        "calls": calls,
+        "seconds": seconds,
+        "selfSeconds": own,
+        "meanSeconds": seconds / max(1, calls),
+        "maxSeconds": longest,
+        "kernelCount": kernels,
+        "kernelSeconds": kernel_seconds,
+    }
+
+
+def busy_time(starts: np.ndarray, ends: np.ndarray) -> int:
+    """The length of the union of intervals."""
+    order = starts.argsort()
+    starts, reached = starts[order], np.maximum.accumulate(ends[order])
+    return int(reached[-1] - starts[0] - (starts[1:] - reached[:-1]).clip(0).sum())

@@ -1,0 +1,192 @@
+"""An Nsight Systems SQLite export, summed by range, kernel and device. Its times are in nanoseconds."""
+
+import sqlite3
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from transept.profiling.errors import TraceError
+from transept.profiling.timeline import Thread, busy_time, range_totals
+
+_NVTX, _KERNELS, _COPIES, _SETS = (
+    "NVTX_EVENTS",
+    *(f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("KERNEL", "MEMCPY", "MEMSET")),
+)
+_LAUNCHES = ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER")
+_PUSH_POP, _START_END = (59, 70), (60, 71)
+_COPY_KINDS = {
+    1: "host to device",
+    2: "device to host",
+    8: "device to device",
+    9: "host to host",
+    10: "peer to peer",
+}
+
+
+class _Export:
+    """Tables can be absent, and then have no rows."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.database = database
+        self.tables = {
+            name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+        }
+        self.strings = dict(self.rows("StringIds", "id, value"))
+
+    def rows(self, table: str, columns: str, where: str = "1") -> list[Any]:
+        return (
+            self.database.execute(f"SELECT {columns} FROM {table} WHERE {where}").fetchall()
+            if table in self.tables
+            else []
+        )
+
+    def numbers(self, table: str, *columns: str) -> np.ndarray:
+        """[columns, rows]"""
+        rows = self.rows(table, ", ".join(f"coalesce({column}, 0)" for column in columns))
+        return np.array(rows, np.int64).reshape(-1, len(columns)).T
+
+
+def read_trace(path: Path) -> dict[str, Any]:
+    try:
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro&immutable=1", uri=True)) as database:
+            database.text_factory = lambda text: text.decode(errors="replace")
+            export = _Export(database)
+            if not export.tables & {_NVTX, _KERNELS, _COPIES}:
+                if export.tables & {"StringIds", "META_DATA_EXPORT"}:
+                    raise TraceError(
+                        f"{path} has no NVTX ranges and no CUDA activity. Record with nsys profile -t cuda,nvtx."
+                    )
+                raise TraceError(f"{path} is an SQLite file, but not an Nsight Systems export.")
+            return _summed(export) | {"source": path.name}
+    except TraceError:
+        raise
+    except (sqlite3.Error, ValueError, TypeError, OverflowError) as error:
+        raise TraceError(f"{path} is damaged, or not an Nsight Systems export: {error}.") from None
+
+
+def _summed(export: _Export) -> dict[str, Any]:
+    start, end, process, device, correlation, name = export.numbers(
+        _KERNELS, "start", "end", "globalPid >> 24", "deviceId", "correlationId", "shortName"
+    )
+    threads = _threads(export, int(end.max(initial=0)))
+    _attach_launches(export, threads, process, correlation, end - start)
+    by_process = defaultdict(list)
+    for identity, thread in threads.items():
+        by_process[identity >> 24].append(thread)
+    everything, processes = range_totals(by_process)
+    copies = export.numbers(_COPIES, "start", "end", "globalPid >> 24", "deviceId", "copyKind", "bytes")
+    sets = export.numbers(_SETS, "start", "end", "globalPid >> 24", "deviceId")
+    return {
+        "kernelCount": len(start),
+        "kernelSeconds": int((end - start).sum()) / 1e9,
+        "ranges": everything,
+        "processes": [
+            {"process": key & 0xFFFFFF, "ranges": ranges} for key, ranges in processes.items() if ranges
+        ],
+        "kernels": _kernel_totals(export, name, end - start),
+        "copies": _copy_totals(copies),
+        "devices": _devices(export, np.stack([start, end, process, device, name]), copies, sets),
+    }
+
+
+def _threads(export: _Export, last_kernel: int) -> dict[int, Thread]:
+    rows = export.rows(
+        _NVTX, "start, end, globalTid, text, textId, eventType", f"eventType IN {_PUSH_POP + _START_END}"
+    )
+    last = max(last_kernel, max((row[1] or row[0] for row in rows), default=0))  # ends what was still open
+    threads: dict[int, Thread] = defaultdict(Thread)
+    for start, end, thread, text, text_id, kind in rows:
+        name = str(export.strings.get(text_id) or text or "(unnamed)")
+        threads[thread or 0].ranges.append((start, last if end is None else end, name, kind in _PUSH_POP))
+    return threads
+
+
+def _attach_launches(
+    export: _Export,
+    threads: dict[int, Thread],
+    process: np.ndarray,
+    correlation: np.ndarray,
+    durations: np.ndarray,
+) -> None:
+    """A kernel meets the call that launched it by their process and correlation number."""
+    times, thread_ids, numbers = np.concatenate(
+        [export.numbers(table, "start", "globalTid", "correlationId") for table in _LAUNCHES], 1
+    )
+    if not (len(times) and len(process)):
+        return
+    _, compact = np.unique(np.concatenate([thread_ids >> 24, process]), return_inverse=True)
+    keys, wanted = (compact[: len(times)] << 40) | numbers, (compact[len(times) :] << 40) | correlation
+    order = keys.argsort(kind="stable")
+    launch = order[np.searchsorted(keys[order], wanted).clip(max=len(order) - 1)]
+    found = keys[launch] == wanted
+    launch, durations = launch[found], durations[found]
+    for identity in np.unique(thread_ids[launch]).tolist():
+        own = thread_ids[launch] == identity
+        by_time = times[launch][own].argsort()
+        threads[identity].launches, threads[identity].durations = (
+            times[launch][own][by_time],
+            durations[own][by_time],
+        )
+
+
+def _kernel_totals(export: _Export, names: np.ndarray, durations: np.ndarray) -> list[dict[str, Any]]:
+    kinds, which, calls = np.unique(names, return_inverse=True, return_counts=True)
+    seconds = np.bincount(which, durations, len(kinds)) / 1e9
+    return [
+        {
+            "name": str(export.strings.get(int(kinds[i]), "(unnamed)")),
+            "calls": int(calls[i]),
+            "seconds": float(seconds[i]),
+        }
+        for i in (-seconds).argsort()
+    ]
+
+
+def _copy_totals(copies: np.ndarray) -> list[dict[str, Any]]:
+    totals = []
+    for kind in np.unique(copies[4]).tolist():
+        start, end, *_, size = copies[:, copies[4] == kind]
+        name = _COPY_KINDS.get(kind, f"kind {kind}")
+        totals.append(
+            {
+                "name": name,
+                "calls": len(start),
+                "seconds": int((end - start).sum()) / 1e9,
+                "bytes": int(size.sum()),
+            }
+        )
+    return totals
+
+
+def _devices(
+    export: _Export, kernels: np.ndarray, copies: np.ndarray, sets: np.ndarray
+) -> list[dict[str, Any]]:
+    """Idle is the time between a device's first and last activity in which it ran no kernel, copy or fill."""
+    activity, names, devices = (
+        np.concatenate([kernels[:4], copies[:4], sets], 1),
+        dict(export.rows("TARGET_INFO_GPU", "id, name")),
+        [],
+    )
+    for process in np.unique(activity[2]).tolist():
+        for device in np.unique(activity[3, activity[2] == process]).tolist():
+            own, ran, copied = (
+                x[:, (x[2] == process) & (x[3] == device)] for x in (activity, kernels, copies)
+            )
+            busy, window = busy_time(own[0], own[1]), int(own[1].max() - own[0].min())
+            devices.append(
+                {
+                    "process": process & 0xFFFFFF,
+                    "device": device,
+                    "name": str(names.get(device, "GPU")),
+                    "kernelCount": ran.shape[1],
+                    "kernelSeconds": int((ran[1] - ran[0]).sum()) / 1e9,
+                    "copySeconds": int((copied[1] - copied[0]).sum()) / 1e9,
+                    "idleShare": 1 - busy / window if window else 0.0,
+                    "kernels": _kernel_totals(export, ran[4], ran[1] - ran[0]),
+                    "copies": _copy_totals(copied),
+                }
+            )
+    return devices

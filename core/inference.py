@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from transept.core.quantization.aware import is_range
 from transept.core.quantization.integer import HalfLinear, IntegerEmbedding, IntegerLinear
 from transept.core.quantization.kernels import Kernel, Simulated, choose_kernel
 from transept.core.quantization.scheme import Scheme, feeds_softmax, swap_modules
-from transept.core.quantization.storage import float_weights, integer_weights, own_scheme
+from transept.core.quantization.storage import as_integers, float_weights, integer_weights, own_scheme
 from transept.core.settings import Settings
 from transept.core.tokenizers import Tokenizer
 
@@ -98,6 +99,20 @@ def load_model(
             ", which saturates at 8-bit activations on this CPU (-activationBits 7 trains for that)"
         )
     return model, description
+
+
+def write_integers(
+    checkpoint: Checkpoint,
+    build: Builder[M],
+    output: str | Path,
+    weight_bits: int | None,
+    activation_bits: int | None,
+) -> Scheme:
+    """Store the model as integers: by default int8, or at the widths that it was trained for."""
+    scheme = scheme_for(checkpoint, "custom", weight_bits, activation_bits)
+    assert scheme is not None
+    as_integers(checkpoint, skeleton(checkpoint, build), scheme).save(Path(output))
+    return scheme
 
 
 def _make_full(model: nn.Module) -> str:

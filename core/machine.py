@@ -103,6 +103,7 @@ def tune_process() -> None:
     """Process-wide tuning. The commands call it; a program that imports the library decides for itself."""
     # Every batch shape needs its own generated kernels, and an epoch has more than the default 1,024.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch.profiler announces its start and stop
     if platform.libc_ver()[0] == "glibc":
         # Keep freed tensors' pages, or every step pays to fault them in again.
         trim_threshold, mmap_threshold = -1, -3

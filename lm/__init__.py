@@ -1,6 +1,6 @@
 """Language models: `train` one, open it as a `LanguageModel`."""
 
-from transept.lm.language_model import LanguageModel
+from transept.lm.language_model import LanguageModel, quantize
 from transept.lm.training import train
 
-__all__ = ["LanguageModel", "train"]
+__all__ = ["LanguageModel", "quantize", "train"]

@@ -12,7 +12,7 @@ from transept.core.attention.kernels import steady_kernels
 from transept.core.checkpoint import Checkpoint
 from transept.core.config import load_settings, refuse_idle
 from transept.core.errors import UserError
-from transept.core.inference import load_model
+from transept.core.inference import load_model, write_integers
 from transept.core.options import flag
 from transept.core.ranks import Ranks
 from transept.core.settings import Settings
@@ -118,3 +118,14 @@ def _with_lengths(stored: Settings, lengths: dict[str, Any]) -> Settings:
     if s.same_length and not s.mem_len:
         raise UserError("-sameLength needs a -memLen above 0.")
     return s
+
+
+def quantize(
+    model: str | Path,
+    output: str | Path,
+    *,
+    weight_bits: int | None = None,
+    activation_bits: int | None = None,
+) -> None:
+    """Write the model as integers: by default int8, or at the widths that it was trained for."""
+    write_integers(Checkpoint.load(model, "lm"), build_model, output, weight_bits, activation_bits)

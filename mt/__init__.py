@@ -1,7 +1,8 @@
-"""Translation: `train` a model, open it as a `Translator`, `evaluate` it."""
+"""Translation: `train` a model, open it as a `Translator`, `evaluate` it, and ship it."""
 
+from transept.mt.export import export_ctranslate2, quantize
 from transept.mt.scoring import evaluate
 from transept.mt.training import train
 from transept.mt.translator import Hypothesis, Translator
 
-__all__ = ["Hypothesis", "Translator", "evaluate", "train"]
+__all__ = ["Hypothesis", "Translator", "evaluate", "export_ctranslate2", "quantize", "train"]

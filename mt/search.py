@@ -46,7 +46,7 @@ def greedy(model: Transformer, source: Tensor, keep: Tensor | None, rules: Rules
     last = torch.full_like(sentences, BOS)
     done = torch.zeros_like(sentences, dtype=torch.bool)
     said = source.new_full((len(source), int(rules.limits.max()) + 1), EOS)
-    for step in range(said.shape[1]):
+    for step in range(said.shape[1] - 1):  # the last column can only be the end marker
         with span(f"Decode step: {step}"):
             logits = model.decode_step(last, decoding)
             rules.apply(logits, step, last, sentences)

@@ -71,6 +71,10 @@ class MemoryTracker(TorchDispatchMode):
     def _freed(self, identity: int, size: int) -> None:
         self._events.append((self._live.pop(identity)[0], -size, self._phase()))
 
+    def held(self, kind: str) -> int:
+        """Bytes of one kind when the watch ended."""
+        return sum(size for number, size, _ in self._events if KINDS[self._kinds[number]] == kind)
+
     def curve(self) -> dict[str, Any]:
         """Bytes of each kind after each allocation or release, thinned so that every peak stays."""
         changes = np.zeros((len(self._events), len(KINDS)), np.int64)

@@ -14,8 +14,9 @@ PHASES = ("Data", "Forward pass", "Loss compute", "Backward pass", "Optimizer st
 
 
 def group_name(name: str) -> str:
-    """`Batch: 7` and `Batch: 8` are two calls of `Batch`."""
-    return re.sub(r"[:#\s]+\d+$", "", name) or name
+    """`Batch: 7` and `Batch: 8` are two calls of `Batch`, and `Steps 1 to 9` is one of `Steps N to N`."""
+    stem = re.sub(r"(?<=[^:#\s])[:#\s]+\d+$", "", name)
+    return re.sub(r"(?<!\S)\d+(?!\S)", "N", name) if stem != name and re.search(r"\s\d+\s", name) else stem
 
 
 @dataclass

@@ -1,0 +1,137 @@
+"""Write a model stored as integers, check it against the float model, and show what it cost.
+
+The check runs on the data that you name; else on the validation split that the model was trained with.
+"""
+
+import argparse
+import random
+import time
+from pathlib import Path
+from typing import Any
+
+from transept.cli.flags import Parser, add_device, add_model
+from transept.cli.held_out import add_data, held_out, names_data
+from transept.cli.streams import refuse_overwrite
+from transept.core.errors import UserError
+from transept.core.files import to_json
+from transept.core.log import log
+
+DEFAULT_CHECK = 200  # sentences, or a tenth as many batches of a text
+
+
+def parser() -> Parser:
+    flags = Parser("quantize", __doc__, "-trainedModel M -output FILE [flags]")
+    add_model(flags)
+    flags.flag("output", "the file to write; with -sweep, a folder", required=True)
+    flags.flag("weight_bits", "width of weights (default: 8, or as trained)", type=int)
+    flags.flag("activation_bits", "width of activations (default: 8, or as trained)", type=int)
+    flags.flag("sweep", "write a model for each of these weight widths, and a plot", type=int, nargs="+")
+    add_data(flags)
+    add_device(flags)
+    flags.switch("json", "print one JSON object")
+    return flags
+
+
+def run(arguments: list[str]) -> None:
+    args = parser().read(arguments)
+    if args.sweep and args.weight_bits is not None:
+        raise UserError("-sweep sets the weights' widths. Leave out -weightBits.")
+
+    from transept import lm, mt
+    from transept.core.checkpoint import Checkpoint, checkpoint_path
+    from transept.core.machine import tune_process
+    from transept.core.quantization.costs import cost_table, plot_costs, weight_bytes
+
+    tune_process()
+    source = checkpoint_path(args.trained_model)
+    original = Checkpoint.load(source)
+    if original.quantization:
+        raise UserError(
+            f"{source} is stored as integers already. Quantize the float model that it was made from."
+        )
+    task: Any = mt if original.settings.task == "mt" else lm
+    load = (mt.Translator if task is mt else lm.LanguageModel).load
+    exact = load(source, mode="full", device=args.devices)
+    title, data = _check_data(args, exact)
+    outputs = (
+        {bits: Path(args.output) / f"{bits}-bit.chkpt" for bits in args.sweep}
+        if args.sweep
+        else {args.weight_bits: Path(args.output)}
+    )
+    first, expected = _measure(exact, data, None, names_data(args))
+    rows = [first | {"weightBits": 32, "weightBytes": weight_bytes(original.weights), "file": str(source)}]
+    for bits, output in outputs.items():
+        refuse_overwrite(str(output), source, args.source, args.reference)
+        task.quantize(source, output, weight_bits=bits, activation_bits=args.activation_bits)
+        stored = Checkpoint.load(output)
+        row, _ = _measure(load(output, device=args.devices), data, expected, names_data(args))
+        rows.append(
+            row
+            | (stored.quantization or {})
+            | {"weightBytes": weight_bytes(stored.weights), "file": str(output)}
+        )
+    if args.sweep:
+        plot_costs(rows, Path(args.output) / "sweep.png")
+    print(
+        to_json({"checkedOn": title, "models": rows})
+        if args.json
+        else cost_table(f"Checked on {title}", rows).text()
+    )
+    log.info(f"Wrote {args.output}.")
+
+
+def _check_data(args: argparse.Namespace, model: Any) -> tuple[str, Any]:
+    """A text; or pairs, whose references are None if there are none."""
+    translating = model.settings.task == "mt"
+    if translating and args.source and not args.reference:
+        from transept.core.text import read_lines
+
+        return args.source, [
+            (line, None) for line in read_lines(Path(args.source), getattr(args, "encoding", "utf-8"))
+        ]
+    if names_data(args):
+        splits = held_out(args, model.settings)
+        if len(splits) > 1:
+            raise UserError(
+                f"The check takes one split, not {' and '.join(splits)}. Give -split valid, or -source."
+            )
+        return next((f"the {name} data", data) for name, data in splits.items())
+    try:
+        if model.settings.datapath:
+            data = held_out(argparse.Namespace(**vars(args) | {"split": "valid"}), model.settings)["valid"]
+            return "the start of the validation split", data[:DEFAULT_CHECK] if translating else data
+    except UserError as error:
+        log.info(f"The model's own data cannot be read. {error}")
+    if not translating:
+        return "a text that the float model wrote", model.generate("", 500, temperature=1.0) + "."
+    tokenizer, chance = model.source_tokenizer, random.Random(0)
+    words = [i for i, piece in enumerate(tokenizer.pieces) if not piece.startswith("<")][:500] or range(
+        len(tokenizer) - 220, len(tokenizer) - 130
+    )
+    lines = [tokenizer.decode(chance.choices(words, k=8)) for _ in range(DEFAULT_CHECK)]
+    return "random words, a hard case (name real data with -source or -datapath)", [
+        (line, None) for line in lines
+    ]
+
+
+def _measure(
+    model: Any, data: Any, expected: list[str] | None, whole: bool
+) -> tuple[dict[str, Any], list[str] | None]:
+    """The model's row, and its translations. The timed pass is the second, when kernels are ready."""
+    if model.settings.task == "lm":
+        model.evaluate(data, max_batches=1)
+        start = time.perf_counter()
+        scores = model.evaluate(data, max_batches=0 if whole else DEFAULT_CHECK // 10)
+        return scores | {"tokensPerSecond": scores["tokens"] / (time.perf_counter() - start)}, None
+    from transept.mt.scoring import corpus_bleu
+
+    if not data:
+        raise UserError("There are no sentences to check on.")
+    sources, references = map(list, zip(*data))
+    model.translate(sources[:1000])
+    start = time.perf_counter()
+    said = model.translate(sources)
+    row = {"mode": model.description, "sentencesPerSecond": len(said) / (time.perf_counter() - start)}
+    if references[0] is not None:
+        row["bleu"] = corpus_bleu(said, references, model.settings.target_lang)
+    return row | {"sameAsFloat": sum(a == b for a, b in zip(said, expected or said)) / len(said)}, said

@@ -1,0 +1,54 @@
+"""What quantization cost: models side by side, by size, speed and quality."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from transept.core.files import replacing
+from transept.profiling.tables import Table
+
+_COLUMNS = {
+    "sentencesPerSecond": ("sentences/s", "{:,.0f}"),
+    "tokensPerSecond": ("tokens/s", "{:,.0f}"),
+    "bleu": ("BLEU", "{:.2f}"),
+    "loss": ("loss", "{:.4f}"),
+    "sameAsFloat": ("same as float", "{:.1%}"),
+}
+
+
+def weight_bytes(weights: dict[str, Tensor]) -> int:
+    return sum({weight.data_ptr(): weight.nbytes for weight in weights.values()}.values())
+
+
+def cost_table(title: str, rows: list[dict[str, Any]]) -> Table:
+    keys = [key for key in _COLUMNS if key in rows[0]]
+    cells = [
+        [
+            row["mode"],
+            f"{row['weightBytes'] / 2**20:.2f} MiB",
+            f"{row['weightBytes'] / rows[0]['weightBytes']:.3f}",
+        ]
+        + [_COLUMNS[key][1].format(row[key]) for key in keys]
+        for row in rows
+    ]
+    return Table(title, ["arithmetic", "weights", "of float", *(_COLUMNS[key][0] for key in keys)], cells)
+
+
+def plot_costs(rows: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    speed, quality, *_ = (key for key in _COLUMNS if key in rows[0])
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    by_size, by_speed = figure.subplots(1, 2, sharey=True)
+    for row in rows:
+        label = f"{row['weightBits']} bits" + " (simulated)" * ("simulated" in row["mode"])
+        by_size.plot(row["weightBytes"] / 2**20, row[quality], "o", label=label)
+        by_speed.plot(row[speed], row[quality], "o")
+    by_size.set(xlabel="weights (MiB)", ylabel=_COLUMNS[quality][0], xlim=(0, None))
+    by_speed.set(xlabel=_COLUMNS[speed][0], xlim=(0, None))
+    by_size.legend(fontsize="small")
+    for axis in (by_size, by_speed):
+        axis.grid(alpha=0.3)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=100)

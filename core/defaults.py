@@ -23,9 +23,8 @@ def with_recipe(settings: Settings, recipe: dict[str, Any]) -> Settings:
     given, recipe = settings.given, dict(recipe)
     if given.intersection(LIMITS):
         recipe |= dict.fromkeys(LIMITS, 0)
-    if "layers" in given or "encoder_layers" not in recipe:
-        depth = settings.layers or recipe["layers"]
-        recipe |= {"encoder_layers": depth, "decoder_layers": depth}
+    if settings.layers or "encoder_layers" not in recipe:
+        recipe |= dict.fromkeys(("encoder_layers", "decoder_layers"), settings.layers or recipe["layers"])
     if "dropout" in recipe:
         recipe = dict.fromkeys(DROPOUTS, recipe["dropout"]) | recipe
     if settings.optimizer == "adamw":

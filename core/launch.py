@@ -19,8 +19,8 @@ from transept.core.signals import StopRequest
 T = TypeVar("T")
 
 
-def launch(count: int, work: Callable[[str], T]) -> T:
-    """Call `work(rendezvous)` in `count` processes, and return rank 0's result."""
+def launch(count: int, work: Callable[[str], T]) -> tuple[T, int]:
+    """Call `work(rendezvous)` in `count` processes, and return rank 0's result and the signal heard, if any."""
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, StopRequest() as stop:
         pipes = [context.Pipe(duplex=False) for _ in range(count)]
@@ -36,7 +36,7 @@ def launch(count: int, work: Callable[[str], T]) -> T:
             result = _watch(processes, [receiver for receiver, _ in pipes], stop)
             for process in processes:
                 process.join(30)
-            return result
+            return result, stop.signal
         finally:
             for process in processes:
                 if process.is_alive():

@@ -44,7 +44,8 @@ class Precision:
             stack.enter_context(self.backward())
             if self.kind in DTYPES:
                 stack.enter_context(torch.autocast(self.device.type, DTYPES[self.kind]))
-            elif self.kind == "storage":
+            # On a CPU, autocast leaves the norms and short attention in fp32, and their activations with them.
+            if self.kind == "storage" or (self.kind == "bf16" and self.device.type == "cpu"):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_narrow, _widen))
             yield
 

@@ -89,7 +89,10 @@ def run_training(settings: Settings, make_tasks: dict[str, TaskMaker]) -> Run:
     if count == 1 or launched():
         return _run_rank(resolved, start, make_tasks[resolved.task], "env://")
     del start
-    return launch(count, partial(_open_and_run_rank, settings, make_tasks[resolved.task]))
+    run, heard = launch(count, partial(_open_and_run_rank, settings, make_tasks[resolved.task]))
+    if heard and run.summary["stoppedBySignal"]:  # the ranks hear every signal as SIGTERM
+        run.summary["stoppedBySignal"] = heard
+    return run
 
 
 def _open_and_run_rank(settings: Settings, make_task: TaskMaker, rendezvous: str) -> Run:

@@ -6,6 +6,7 @@ import torch
 from helpers import MICRO, copy_pairs
 
 from transept import lm, mt
+from transept.cli.main import main
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -88,3 +89,15 @@ def train_copy():
         return mt.train(copy_pairs(60), copy_pairs(9, seed=1), **defaults | settings)
 
     return train
+
+
+@pytest.fixture
+def command(capfd):
+    """Runs a command in this process. Returns its exit status, standard output and standard error."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capfd.readouterr()
+
+    return run

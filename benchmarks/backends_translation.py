@@ -18,11 +18,21 @@ BACKENDS = [
 def main() -> None:
     flags = parser(__doc__, "Multi30k's folder")
     flags.add_argument("--jobs", type=int, default=1)
+    flags.add_argument("--steps", type=int, default=900)
     args = flags.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
 
         def row(backend: str) -> list[str]:
-            options = ["-datapath", args.data, "-validEvery", 10**6, "-outDir", Path(scratch) / backend]
+            options = [
+                "-datapath",
+                args.data,
+                "-maxSteps",
+                args.steps,
+                "-validEvery",
+                10**6,
+                "-outDir",
+                Path(scratch) / backend,
+            ]
             summary = transept("train", "-config", "multi30k-quick", *options, "-attention", *backend.split())
             bleu = transept("evaluate", "-trainedModel", summary["folder"], "-split", "test")["bleu"]
             return [f"`{backend}`", f"{summary['validation']['bleu']:.1f}", f"{bleu:.1f}"]

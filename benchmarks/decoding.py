@@ -26,9 +26,7 @@ def ours(translator: mt.Translator, batches: Batches) -> None:
     for batch in batches:
         length = len(batch[-1])
         source = torch.tensor([[*tokens, EOS] + [BLANK] * (length - len(tokens)) for tokens in batch])
-        rules = Rules(
-            torch.full((len(batch),), length), source[:, :0], silent, torch.tensor([BLANK, BOS, EOS])
-        )
+        rules = Rules(torch.full((len(batch),), length), source[:, :0], silent, torch.tensor([BLANK, BOS, EOS]))
         assert {len(said) for said in greedy(translator.model, source, source != BLANK, rules)} == {length}
 
 
@@ -85,10 +83,7 @@ def main() -> None:
         for batches in (batched, alone)
     )
     tokens = sum(len(batch) * len(batch[-1]) for batch in batched)
-    rows = (
-        [name, f"{tokens / bulk[name]:,.0f}", f"{1000 * single[name] / len(alone):.0f}"]
-        for name in contenders
-    )
+    rows = ([name, f"{tokens / bulk[name]:,.0f}", f"{1000 * single[name] / len(alone):.0f}"] for name in contenders)
     table(["", "tokens a second, batches of 64", "ms for one sentence"], rows)
 
 

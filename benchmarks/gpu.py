@@ -36,7 +36,7 @@ def write_corpus(path: Path) -> None:
 
 
 def plain_loop(ours: Stepper, autocast: bool) -> Callable[[int], Work]:
-    """The same shape and batches as a tutorial would train them, with fused Adam and our choice of attention kernels."""
+    """Our shape and batches in a plain loop, with fused Adam and our choice of attention kernels."""
     s = ours.settings
     network = nn.Transformer(
         s.d_model,
@@ -144,9 +144,7 @@ def main() -> None:
                         transept(train_mode=mode, compile=compiled),
                     )
                 )
-        print(
-            f"{torch.cuda.get_device_name()}, torch {torch.__version__}, batches of {args.batch_size} tokens\n"
-        )
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, batches of {args.batch_size} tokens\n")
         table(["`small`", "tokens a second", "peak MiB", "seconds of the first pass"], rows)
 
 

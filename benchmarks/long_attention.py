@@ -36,9 +36,7 @@ def main() -> None:
     direction = torch.randn_like(v)
 
     def sparse(options: dict[str, object]) -> Callable[[], Tensor]:
-        s = with_recipe(
-            load_settings(None, task="lm", context=args.length, dropout=0, **options), MODEL_TYPES["small"]
-        )
+        s = with_recipe(load_settings(None, task="lm", context=args.length, dropout=0, **options), MODEL_TYPES["small"])
         backend = attention_backend(s)(s, causal=True)
         return lambda: backend.attend(q, normalize(q, dim=-1) if s.attention == "lsh" else k, v, LayerState())
 

@@ -16,7 +16,6 @@ from transept.mt.scoring import corpus_bleu
 RUNS = {
     "fp32": "none",
     "automp": "automp",
-    "automp, storage": "automp -ampDtype storage",
     "manmp 8/8": "manmp -weightBits 8",
     "manmp 8/8, average ranges": "manmp -weightBits 8 -activationRanges average",
     "manmp 4/8": "manmp -weightBits 4",
@@ -37,6 +36,7 @@ def main() -> None:
     flags = parser(__doc__, "Multi30k's folder")
     flags.add_argument("--jobs", type=int, default=1)
     flags.add_argument("--seeds", type=int, default=1)
+    flags.add_argument("--steps", type=int, default=900)
     args = flags.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -47,18 +47,16 @@ def main() -> None:
                 args.data,
                 "-seed",
                 seed,
+                "-maxSteps",
+                args.steps,
                 "-validEvery",
                 10**6,
                 "-outDir",
                 Path(scratch) / job,
             ]
-            return transept(
-                "train", "-config", "multi30k-quick", *options, "-trainMode", *RUNS[name].split()
-            )["folder"]
+            return transept("train", "-config", "multi30k-quick", *options, "-trainMode", *RUNS[name].split())["folder"]
 
-        folders = side_by_side(
-            train, [f"{seed + 1} {name}" for name in RUNS for seed in range(args.seeds)], args.jobs
-        )
+        folders = side_by_side(train, [f"{seed + 1} {name}" for name in RUNS for seed in range(args.seeds)], args.jobs)
         runs = {name: folders[i * args.seeds : (i + 1) * args.seeds] for i, name in enumerate(RUNS)}
         corpus = open_corpus(args.data, Checkpoint.load(folders[0]).settings)
         sources, references = zip(*corpus.tests[0].read())
@@ -66,11 +64,7 @@ def main() -> None:
         def row(name: str, translators: list[mt.Translator], simulated: list[mt.Translator]) -> list[str]:
             said = [translator.translate(sources) for translator in translators]
             scores = [corpus_bleu(lines, references, "fr") for lines in said]
-            same = [
-                a == b
-                for lines, other in zip(said, simulated)
-                for a, b in zip(lines, other.translate(sources))
-            ]
+            same = [a == b for lines, other in zip(said, simulated) for a, b in zip(lines, other.translate(sources))]
             each = ", ".join(f"{score:.1f}" for score in scores)
             return [
                 name,

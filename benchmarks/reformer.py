@@ -55,9 +55,7 @@ def main() -> None:
                     scratch,
                 ),
             )
-            records = [
-                json.loads(line) for line in (Path(scratch) / "metrics.jsonl").read_text().splitlines()
-            ]
+            records = [json.loads(line) for line in (Path(scratch) / "metrics.jsonl").read_text().splitlines()]
         ours = sum(4096 / record["tokensPerSecond"] for record in records[1:-1]) / args.steps
         theirs, peak = json.loads(run(python, "-c", PEER, rounds, args.steps).stdout)
         rows.append(

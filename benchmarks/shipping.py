@@ -16,17 +16,13 @@ from transept.mt.scoring import corpus_bleu
 def held_bytes(translator: mt.Translator) -> int:
     """Every tensor that the loaded model's layers and kernels hold, but for its table of sinusoids."""
     holders = [
-        holder
-        for module in translator.model.modules()
-        for holder in (module, getattr(module, "kernel", module))
+        holder for module in translator.model.modules() for holder in (module, getattr(module, "kernel", module))
     ]
     tensors = [
         *translator.model.parameters(),
         *(x for holder in holders for x in vars(holder).values() if isinstance(x, Tensor)),
     ]
-    return sum(
-        {id(x) if x.is_mkldnn else x.data_ptr(): x.numel() * x.element_size() for x in tensors}.values()
-    )
+    return sum({id(x) if x.is_mkldnn else x.data_ptr(): x.numel() * x.element_size() for x in tensors}.values())
 
 
 def main() -> None:
@@ -58,9 +54,7 @@ def main() -> None:
         ]
         for mode in ("full", "int8"):
             mt.export_ctranslate2(args.model, folder / mode, mode=mode)
-            said = run(
-                sys.executable, folder / mode / "example.py", input="\n".join(sources)
-            ).stdout.splitlines()
+            said = run(sys.executable, folder / mode / "example.py", input="\n".join(sources)).stdout.splitlines()
             rows.append(row(f"CTranslate2, {mode}", said, folder / mode / "model.bin"))
         table(["", "test BLEU", "same as fp32", "MiB on disk", "MiB of weights in memory"], rows)
 

@@ -15,15 +15,11 @@ from transept.lm.task import LanguageTask
 from transept.mt.task import TranslationTask
 
 
-def stepper(
-    config: str | None = None, text: str | None = None, device: str = "cpu", **values: Any
-) -> Stepper:
+def stepper(config: str | None = None, text: str | None = None, device: str = "cpu", **values: Any) -> Stepper:
     tune_process()
     settings, ranks = load_settings(config, **values), Ranks(torch.device(device))
     task = (
-        LanguageTask(settings, None, ranks, text)
-        if settings.task == "lm"
-        else TranslationTask(settings, None, ranks)
+        LanguageTask(settings, None, ranks, text) if settings.task == "lm" else TranslationTask(settings, None, ranks)
     )
     return build_stepper(task, None)
 

@@ -40,13 +40,11 @@ def trial(devices: list[str], kills: int, scratch: Path) -> list[object]:
     run(*fresh, "-outDir", scratch / "undisturbed")
     chance, resume = random.Random(len(devices)), [*train, "-resume", str(folder)]
     outcomes = [
-        kill_once(resume if kill else [*fresh, "-outDir", str(folder)], folder, chance)
-        for kill in range(kills)
+        kill_once(resume if kill else [*fresh, "-outDir", str(folder)], folder, chance) for kill in range(kills)
     ]
     run(*resume)
     one, other = (
-        torch.load(scratch / name / "last.chkpt", weights_only=True)["stateDict"]
-        for name in ("undisturbed", "killed")
+        torch.load(scratch / name / "last.chkpt", weights_only=True)["stateDict"] for name in ("undisturbed", "killed")
     )
     identical = all(torch.equal(one[name], other[name]) for name in one)
     return [

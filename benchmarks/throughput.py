@@ -15,7 +15,9 @@ from transept.mt.corpus import open_corpus
 
 BATCH, VOCABULARY = 2048, 8000
 # Runs a command and prints its peak resident memory, in KiB.
-PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(resource.getrusage(-1).ru_maxrss)"
+PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def write_eole_run(folder: Path, data: Path, model: str, shape: str, steps: int) -> None:
@@ -25,9 +27,7 @@ def write_eole_run(folder: Path, data: Path, model: str, shape: str, steps: int)
     for language, lines in zip(("en", "fr"), zip(*corpus.train.read())):
         rows = (" ".join(tokenizer.pieces[token] for token in row) + "\n" for row in tokenizer.encode(lines))
         (folder / f"train.{language}").write_text("".join(rows), encoding="utf-8")
-    (folder / "vocab.txt").write_text(
-        "".join(f"{piece}\t1\n" for piece in tokenizer.pieces[4:]), encoding="utf-8"
-    )
+    (folder / "vocab.txt").write_text("".join(f"{piece}\t1\n" for piece in tokenizer.pieces[4:]), encoding="utf-8")
     size = MODEL_TYPES[shape]
     training = {
         "model_path": "model",
@@ -126,23 +126,15 @@ def main() -> None:
                     ),
                     *("-devices", "cpu", "-outDir", folder / mode),
                 )
-                records = [
-                    json.loads(line) for line in (folder / mode / "metrics.jsonl").read_text().splitlines()
-                ]
+                records = [json.loads(line) for line in (folder / mode / "metrics.jsonl").read_text().splitlines()]
                 results[name].append(
                     (statistics.mean(r["tokensPerSecond"] for r in records[1:3]), summary["peakMemoryBytes"])
                 )
             write_eole_run(folder, args.data, summary["folder"], args.shape, args.steps)
-            done = run(
-                python, "-c", PEAK, python.with_name("eole"), "train", "-config", "eole.yaml", cwd=folder
-            )
+            done = run(python, "-c", PEAK, python.with_name("eole"), "train", "-config", "eole.yaml", cwd=folder)
             speeds = [float(target) for target in re.findall(r"/\s*(\d+) tok/s", done.stderr + done.stdout)]
-            results["Eole 0.6.4, fp32"].append(
-                (statistics.mean(speeds[1:3]), 1024 * int(done.stdout.split()[-1]))
-            )
-    medians = {
-        name: [statistics.median(column) for column in zip(*rounds)] for name, rounds in results.items()
-    }
+            results["Eole 0.6.4, fp32"].append((statistics.mean(speeds[1:3]), 1024 * int(done.stdout.split()[-1])))
+    medians = {name: [statistics.median(column) for column in zip(*rounds)] for name, rounds in results.items()}
     base = medians["Eole 0.6.4, fp32"][0]
     rows = (
         [name, f"{speed:,.0f}", f"{speed / base:.2f}", f"{peak / 2**20:,.0f}"]

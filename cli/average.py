@@ -8,9 +8,7 @@ from transept.cli.streams import refuse_overwrite
 
 def parser() -> Parser:
     flags = Parser("average", __doc__, "-trainedModel M … -output FILE")
-    flags.flag(
-        "trained_model", "checkpoints, or a run's folder for those that it kept", nargs="+", required=True
-    )
+    flags.flag("trained_model", "checkpoints, or a run's folder for those that it kept", nargs="+", required=True)
     flags.flag("output", "the checkpoint to write", required=True)
     return flags
 

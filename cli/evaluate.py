@@ -1,4 +1,4 @@
-"""Score a model: BLEU and chrF for translation; loss, bits a character, perplexity and accuracy for a language model."""
+"""Score a model: a translator by BLEU and chrF; a language model by loss, bits, perplexity and accuracy."""
 
 import argparse
 from typing import Any
@@ -14,9 +14,7 @@ _ONLY = {"mt": ("beam", "length_penalty", "lowercase"), "lm": (*_LENGTHS, "max_b
 
 
 def parser() -> Parser:
-    flags = Parser(
-        "evaluate", __doc__, "-trainedModel M [-source F -reference F | -datapath P -split S] [flags]"
-    )
+    flags = Parser("evaluate", __doc__, "-trainedModel M [-source F -reference F | -datapath P -split S] [flags]")
     add_inference(flags)
     add_data(flags)
     add_search(flags)
@@ -48,7 +46,8 @@ def run(arguments: list[str]) -> None:
     for name, r in results.items():
         if settings.task == "mt":
             print(
-                f"{name}: BLEU {r['bleu']:.2f}  chrF {r['chrf']:.2f}  {r['sentencesPerSecond']:.0f} sentences/s  ({r['mode']})\n  {r['signature']}"
+                f"{name}: BLEU {r['bleu']:.2f}  chrF {r['chrf']:.2f}  {r['sentencesPerSecond']:.0f} sentences/s  "
+                f"({r['mode']})\n  {r['signature']}"
             )
         else:
             print(

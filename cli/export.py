@@ -27,6 +27,5 @@ def run(arguments: list[str]) -> None:
 
     mode = export_ctranslate2(args.trained_model, args.output, mode=args.mode)
     print(args.output)
-    log.info(
-        f"Exported with {'int8' if mode == 'int8' else 'fp32'} weights. Next: python {shlex.quote(str(Path(args.output) / 'example.py'))} < source.txt"
-    )
+    example = shlex.quote(str(Path(args.output) / "example.py"))
+    log.info(f"Exported with {'int8' if mode == 'int8' else 'fp32'} weights. Next: python {example} < source.txt")

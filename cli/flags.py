@@ -10,6 +10,8 @@ from transept.core.errors import UserError, suggest
 from transept.core.options import flag, is_list, show
 from transept.core.settings import GROUPS, OPTIONS
 
+_METAVARS: dict[Any, str] = {int: "N", float: "X"}
+
 
 class _Help(argparse.RawDescriptionHelpFormatter):
     def _format_action_invocation(self, action: argparse.Action) -> str:
@@ -35,7 +37,7 @@ class Parser(argparse.ArgumentParser):
         if options.get("default") not in (None, argparse.SUPPRESS):
             help += f" (default: {options['default']})"
         if "action" not in options and "choices" not in options:
-            options.setdefault("metavar", {int: "N", float: "X"}.get(options.get("type"), "PATH"))  # type: ignore[arg-type]
+            options.setdefault("metavar", _METAVARS.get(options.get("type"), "PATH"))
         spellings = dict.fromkeys([flag(name), "--" + name.replace("_", "-"), "-" + flag(name)])
         (group or self).add_argument(*spellings, dest=name, help=help.replace("%", "%%"), **options)
 
@@ -46,13 +48,11 @@ class Parser(argparse.ArgumentParser):
         """Add the flag of a run's setting. It stays text, and absent unless given: the settings check it."""
         spec = OPTIONS[name]
         options: dict[str, Any] = {"default": argparse.SUPPRESS}
-        options["metavar"] = "|".join(map(str, spec.metadata["choices"])) or {int: "N", float: "X"}.get(
-            spec.type, "TEXT"
-        )  # type: ignore[arg-type]
+        options["metavar"] = "|".join(map(str, spec.metadata["choices"])) or _METAVARS.get(spec.type, "TEXT")
         if spec.type is bool:
             options |= {"nargs": "?", "const": True, "metavar": "True|False"}
         elif is_list(spec):
-            options |= {"nargs": "+", "metavar": "V"}
+            options |= {"nargs": "+" if spec.default else "*", "metavar": "V"}
         default = f" (default: {show(spec.default)})" if spec.default or spec.type is bool else ""
         self.flag(name, help or spec.metadata["help"] + default, group, **options)
 
@@ -67,16 +67,13 @@ class Parser(argparse.ArgumentParser):
         for argument in arguments:
             name = argument.partition("=")[0]
             if re.fullmatch(r"--?[A-Za-z][\w-]*", name) and name not in known:
-                self.error(
-                    f"There is no flag {name}.{suggest(name, (k for k in known if not k.startswith('--')))}"
-                )
+                self.error(f"There is no flag {name}.{suggest(name, (k for k in known if not k.startswith('--')))}")
         return self.parse_args(arguments)
 
     def error(self, message: str) -> NoReturn:
         message = re.sub(r"/--[\w-]+", "", message)
-        raise UserError(
-            f"{message[0].upper()}{message[1:].rstrip('.')}{'' if message.endswith('?') else '.'} See {self.prog} -help."
-        )
+        ending = "" if message.endswith(("?", ".")) else "."
+        raise UserError(f"{message[0].upper()}{message[1:]}{ending} See {self.prog} -help.")
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:

@@ -41,9 +41,7 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
     fresh = _DATA_SETTINGS if args.source or given.datapath or given.dataset else given.given
     if given.datapath and Path(given.datapath).resolve() == Path(trained.datapath):
         fresh = given.given
-    s = replace(
-        trained, **{name: getattr(given, name) for name in fresh}, resume="the model's own data, never data/"
-    )
+    s = replace(trained, **{name: getattr(given, name) for name in fresh}, resume="the model's own data, never data/")
     if args.source or args.reference:
         if given.datapath or given.dataset or args.split or given.columns:
             raise UserError("Give -source, or a corpus with -datapath and -split, but not both.")
@@ -54,9 +52,7 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
 
         corpus = open_corpus(path, s)
         valid = {"valid": corpus.valid} if corpus.valid else {}
-        tests: dict[str, Any] = {
-            test.name if len(corpus.tests) > 1 else "test": test for test in corpus.tests
-        }
+        tests: dict[str, Any] = {test.name if len(corpus.tests) > 1 else "test": test for test in corpus.tests}
         label = corpus.label
     else:
         from transept.lm.corpus import open_corpus as open_texts
@@ -65,9 +61,7 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
         valid, tests = ({name: texts[name]} if name in texts else {} for name in ("valid", "test"))  # type: ignore[assignment]
     chosen = {None: tests or valid, "valid": valid, "test": tests, "all": valid | tests}[args.split]
     if not chosen:
-        raise UserError(
-            f"{label} has no {args.split or 'test'} split. Choose another -split, or give -source."
-        )
+        raise UserError(f"{label} has no {args.split or 'test'} split. Choose another -split, or give -source.")
     if path is None:
         from transept.core.log import log
 
@@ -77,9 +71,7 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
 
 def _files(args: argparse.Namespace, s: Settings) -> Any:
     if not args.source or bool(args.reference) != (s.task == "mt"):
-        raise UserError(
-            "A translation model needs both -source and -reference; a language model, -source alone."
-        )
+        raise UserError("A translation model needs both -source and -reference; a language model, -source alone.")
     if s.task == "mt":
         from transept.mt.corpus import read_aligned
 

@@ -45,9 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(command: str, arguments: list[str]) -> int:
     if command in ("-h", "-help", "--help", "help"):
         listing = "\n".join(f"  {name:10} {summary}" for name, summary in COMMANDS.items())
-        print(
-            f"usage: transept COMMAND [flags]\n\n{listing}\n\n`transept COMMAND -help` lists a command's flags."
-        )
+        print(f"usage: transept COMMAND [flags]\n\n{listing}\n\n`transept COMMAND -help` lists a command's flags.")
         return 0
     if command in ("-version", "--version"):
         from importlib.metadata import version

@@ -11,13 +11,14 @@ import shlex
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from transept.cli import train
 from transept.cli.flags import Parser, given_settings
 from transept.cli.streams import refuse_overwrite
-from transept.core.config import LIMITS, load_settings
+from transept.core.config import LIMITS, load_settings, refuse_idle
 from transept.core.errors import UserError, suggest
 from transept.core.files import to_json, write_text
 from transept.core.log import log
@@ -42,9 +43,7 @@ def run(arguments: list[str]) -> int:
 
 def _report(arguments: list[str], _: list[str]) -> int:
     flags = Parser("profile report", "Sum up a trace by range, kernel and device.", "TRACE [flags]")
-    flags.add_argument(
-        "trace", metavar="TRACE", help="a run's folder, an .nsys-rep file, or its SQLite export"
-    )
+    flags.add_argument("trace", metavar="TRACE", help="a run's folder, an .nsys-rep file, or its SQLite export")
     flags.switch("json", "print one JSON object")
     flags.flag("html", "also write the report as a page")
     args = flags.read(arguments)
@@ -65,7 +64,10 @@ def _show(trace: Path, as_json: bool, page: Path | None) -> None:
 def _checked(train_flags: list[str]) -> tuple[Settings, dict[str, Any]]:
     """The settings of these flags, and the flags themselves; a mistake shows before anything runs."""
     args = train.parser().read(train_flags)
-    return load_settings(args.config, **given_settings(args)), given_settings(args)
+    settings = load_settings(args.config, **given_settings(args))
+    if not settings.init_from:  # then the model decides which settings have an effect
+        refuse_idle(replace(settings, profile=1))
+    return settings, given_settings(args)
 
 
 def _nsys(arguments: list[str], train_flags: list[str]) -> int:
@@ -77,7 +79,11 @@ def _nsys(arguments: list[str], train_flags: list[str]) -> int:
     flags.flag("steps", "steps to capture", type=int, default=STEPS)
     flags.switch("json", "print one JSON object")
     args = flags.read(arguments)
-    settings, _ = _checked(train_flags)
+    settings, given = _checked(train_flags)
+    if given.keys() & {*LIMITS, "resume"}:
+        raise UserError(
+            "The run ends when it is captured. Give -steps before the --, and no limit or -resume after it."
+        )
     if args.steps < 1:
         raise UserError(f"-steps takes 1 or more, not {args.steps}.")
 
@@ -98,7 +104,7 @@ def _nsys(arguments: list[str], train_flags: list[str]) -> int:
         )
         if done.returncode or not recorded.is_file():
             raise UserError(
-                f"The run under nsys left no trace (exit status {done.returncode}). {' '.join(done.stdout.split())[-300:]}"
+                f"The run under nsys left no trace (exit status {done.returncode}). {done.stdout.strip()[-300:]}"
             )
         shutil.move(recorded, folder / recorded.name)
     nsys.export_sqlite(folder / recorded.name, folder / NSYS_EXPORT)
@@ -109,7 +115,7 @@ def _nsys(arguments: list[str], train_flags: list[str]) -> int:
 
 def _compare(arguments: list[str], common: list[str]) -> int:
     about = (
-        "Run variants side by side. A variant is a preset, a TOML file, settings as name=value, or several of these\n"
+        "Run variants side by side. A variant is a preset or TOML file, settings as name=value, or both\n"
         "in quotes: trainMode=automp, or 'shakespeare-lsh hashRounds=4'. Each is profiled for -steps steps; or, where\n"
         "-epochs, -maxSteps or -maxMinutes is given, trained to that limit."
     )
@@ -151,11 +157,11 @@ def _variant_flags(variant: str, common: list[str], steps: int | None) -> list[s
             break
         name, equals, value = word.partition("=")
         command += ["-" + name, *value.split(",")] if equals else ["-config", word]
+    if command.count("-config") + command.count("--config") > 1:
+        raise UserError(f"The variant {variant!r} would have two presets or files. Give it one.")
     settings, given = _checked(command)
     if settings.out_dir or settings.resume:
-        raise UserError(
-            "Each variant gets a new folder of its own. Give -outDir before the --, and leave out -resume."
-        )
+        raise UserError("Each variant gets a new folder of its own. Give -outDir before the --, and leave out -resume.")
     if given.keys() & {*LIMITS, "profile"}:
         if steps is not None:
             raise UserError("Give -steps or a limit on training, but not both.")

@@ -46,9 +46,7 @@ def run(arguments: list[str]) -> None:
     source = checkpoint_path(args.trained_model)
     original = Checkpoint.load(source)
     if original.quantization:
-        raise UserError(
-            f"{source} is stored as integers already. Quantize the float model that it was made from."
-        )
+        raise UserError(f"{source} is stored as integers already. Quantize the float model that it was made from.")
     task: Any = mt if original.settings.task == "mt" else lm
     load = (mt.Translator if task is mt else lm.LanguageModel).load
     exact = load(source, mode="full", device=args.devices)
@@ -66,16 +64,12 @@ def run(arguments: list[str]) -> None:
         stored = Checkpoint.load(output)
         row, _ = _measure(load(output, device=args.devices), data, expected, names_data(args))
         rows.append(
-            row
-            | (stored.quantization or {})
-            | {"weightBytes": weight_bytes(stored.weights), "file": str(output)}
+            row | (stored.quantization or {}) | {"weightBytes": weight_bytes(stored.weights), "file": str(output)}
         )
     if args.sweep:
         plot_costs(rows, Path(args.output) / "sweep.png")
     print(
-        to_json({"checkedOn": title, "models": rows})
-        if args.json
-        else cost_table(f"Checked on {title}", rows).text()
+        to_json({"checkedOn": title, "models": rows}) if args.json else cost_table(f"Checked on {title}", rows).text()
     )
     log.info(f"Wrote {args.output}.")
 
@@ -86,15 +80,11 @@ def _check_data(args: argparse.Namespace, model: Any) -> tuple[str, Any]:
     if translating and args.source and not args.reference:
         from transept.core.text import read_lines
 
-        return args.source, [
-            (line, None) for line in read_lines(Path(args.source), getattr(args, "encoding", "utf-8"))
-        ]
+        return args.source, [(line, None) for line in read_lines(Path(args.source), getattr(args, "encoding", "utf-8"))]
     if names_data(args):
         splits = held_out(args, model.settings)
         if len(splits) > 1:
-            raise UserError(
-                f"The check takes one split, not {' and '.join(splits)}. Give -split valid, or -source."
-            )
+            raise UserError(f"The check takes one split, not {' and '.join(splits)}. Give -split valid, or -source.")
         return next((f"the {name} data", data) for name, data in splits.items())
     try:
         if model.settings.datapath:
@@ -109,14 +99,10 @@ def _check_data(args: argparse.Namespace, model: Any) -> tuple[str, Any]:
         len(tokenizer) - 220, len(tokenizer) - 130
     )
     lines = [tokenizer.decode(chance.choices(words, k=8)) for _ in range(DEFAULT_CHECK)]
-    return "random words, a hard case (name real data with -source or -datapath)", [
-        (line, None) for line in lines
-    ]
+    return "random words, a hard case (name real data with -source or -datapath)", [(line, None) for line in lines]
 
 
-def _measure(
-    model: Any, data: Any, expected: list[str] | None, whole: bool
-) -> tuple[dict[str, Any], list[str] | None]:
+def _measure(model: Any, data: Any, expected: list[str] | None, whole: bool) -> tuple[dict[str, Any], list[str] | None]:
     """The model's row, and its translations. The timed pass is the second, when kernels are ready."""
     if model.settings.task == "lm":
         model.evaluate(data, max_batches=1)

@@ -58,7 +58,8 @@ def _describe(summary: dict[str, Any]) -> str:
         lines += [*(f"  {name + ':':14}{_shown(text)}" for name, text in sample.items()), ""]
     scores = (summary["validation"] or {}).items()
     lines.append(
-        f"{summary['folder']}: {summary['steps']} steps in {summary['seconds']:.0f} s, {summary['tokensPerSecond']:,.0f} tokens/s"
+        f"{summary['folder']}: {summary['steps']} steps in {summary['seconds']:.0f} s, "
+        f"{summary['tokensPerSecond']:,.0f} tokens/s"
         + "".join(f", {name} {value:.4g}" for name, value in scores if isinstance(value, float))
     )
     return "\n".join(lines)

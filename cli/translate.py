@@ -17,9 +17,7 @@ def parser() -> Parser:
     add_inference(flags)
     flags.flag("input", "source text (default: standard input)")
     flags.flag("output", "where the translations go (default: standard output)")
-    flags.flag(
-        "encoding", "encoding of input that does not announce its own", default="utf-8", metavar="NAME"
-    )
+    flags.flag("encoding", "encoding of input that does not announce its own", default="utf-8", metavar="NAME")
     add_search(flags)
     flags.flag("n_best", "write this many hypotheses a line instead, as: line number, score, text", type=int)
     flags.flag("prefixes", "a file with the start of each line's translation")
@@ -68,9 +66,7 @@ def _answers(
     if args.score:
         yield from (f"{score:.4f}\t{tokens}" for score, tokens in translator.score(lines, given, **search))
     elif args.n_best is not None:
-        for number, found in enumerate(
-            translator.n_best(lines, args.n_best, prefixes=given, **search), done + 1
-        ):
+        for number, found in enumerate(translator.n_best(lines, args.n_best, prefixes=given, **search), done + 1):
             yield from (f"{number}\t{hypothesis.score:.4f}\t{hypothesis.text}" for hypothesis in found)
     else:
         yield from translator.translate(lines, prefixes=given, **search)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from transept.core.errors import UserError
 from transept.core.files import replacing
@@ -36,7 +37,7 @@ class Checkpoint:
             "setting": self.settings.stored(),
             "validationLoss": self.validation_loss,
             "tokenizers": [tokenizer.state for tokenizer in self.tokenizers],
-            "training": self.training,
+            "training": tree_map_only(Tensor, Tensor.cpu, self.training),
             "quantization": self.quantization,
         }
         with replacing(path) as file:
@@ -59,9 +60,7 @@ class Checkpoint:
         try:
             states = content["tokenizers"]
             tokenizers = [restore_tokenizer(states[0])]
-            tokenizers += [
-                tokenizers[0] if state == states[0] else restore_tokenizer(state) for state in states[1:]
-            ]
+            tokenizers += [tokenizers[0] if state == states[0] else restore_tokenizer(state) for state in states[1:]]
             stored = (content[key] for key in ("stateDict", "validationLoss", "training", "quantization"))
             checkpoint = cls(Settings.from_stored(content["setting"]), tokenizers, *stored)
         except (KeyError, IndexError, TypeError, RuntimeError) as error:
@@ -106,9 +105,7 @@ def average(models: Sequence[str | Path]) -> Checkpoint:
         if other.quantization:
             raise UserError(f"{path} is stored as integers. Average the float checkpoints, then quantize.")
         if _signature(other) != _signature(first):
-            raise UserError(
-                f"{path} and {paths[0]} differ in shape or vocabulary, so they cannot be averaged."
-            )
+            raise UserError(f"{path} and {paths[0]} differ in shape or vocabulary, so they cannot be averaged.")
         for name, weight in other.weights.items():
             sums[name] += weight
     # Tied weights go on sharing their storage.
@@ -139,9 +136,7 @@ def _read(path: Path) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise UserError(
-            f"{path} holds code or objects, not only tensors and plain data. It was not opened."
-        ) from None
+        raise UserError(f"{path} holds code or objects, not only tensors and plain data. It was not opened.") from None
     except PermissionError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except Exception:  # a damaged archive can fail in any way

@@ -27,7 +27,7 @@ _SUPERSEDES = {
     "context": ("max_positions",),
     "max_length": ("max_positions",),
     "tokenizer": ("vocab_size",),
-    "attention": ("positions",),
+    "sampled_softmax": ("cutoffs", "div_val", "tie_projections"),
     "optimizer": ("lr",),
     "noam_factor": ("lr",),
     "datapath": ("dataset",),
@@ -48,11 +48,19 @@ def presets() -> list[str]:
 def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     """The settings that a preset or TOML file and keyword overrides describe."""
     chosen = _typed(flags, "")
-    for one, other in (("datapath", "dataset"), ("lr", "noam_factor"), ("resume", "init_from")):
+    for one, other in (
+        ("datapath", "dataset"),
+        ("lr", "noam_factor"),
+        ("resume", "init_from"),
+        *(("profile", limit) for limit in LIMITS),
+    ):
         if chosen.get(one) and chosen.get(other):
             raise UserError(f"{flag(one)} and {flag(other)} exclude each other. Give one of them.")
     filed = _typed(_read_toml(str(config)), f"{config}: ") if config else {}
     superseded = {old for new in chosen if chosen[new] != filed.get(new) for old in _SUPERSEDES.get(new, ())}
+    backends = {filed.get("attention", "dense"), chosen.get("attention", filed.get("attention", "dense"))}
+    if len(backends) > 1 and backends & {"relative", "adaptive"}:  # these two bring positions of their own
+        superseded.add("positions")
     values = {name: value for name, value in filed.items() if name not in superseded} | chosen
     if "dropout" in values:
         values = dict.fromkeys(DROPOUTS, values["dropout"]) | values
@@ -72,16 +80,14 @@ def refuse_idle(settings: Settings) -> None:
     for name in sorted(settings.given):
         needs = list(settings.unmet_conditions(name))
         if needs and getattr(settings, name) != OPTIONS[name].default:
-            raise UserError(
-                f"{flag(name)} has no effect without {' and '.join(needs)}. Add that, or leave it out."
-            )
+            raise UserError(f"{flag(name)} has no effect without {' and '.join(needs)}. Add that, or leave it out.")
 
 
 def resumed(settings: Settings, stored: Settings) -> Settings:
     """The stored run's settings, with those changes that leave it the same run."""
     changed = {
         name: getattr(settings, name)
-        for name in settings.given - {"resume", "init_from"}
+        for name in settings.given - {"resume", "init_from"} - _left_out(stored)
         if getattr(settings, name) != getattr(stored, name)
     }
     if "out_dir" in changed and Path(changed.pop("out_dir")).resolve() != Path(settings.resume).resolve():
@@ -94,15 +100,18 @@ def resumed(settings: Settings, stored: Settings) -> Settings:
     for group in (LIMITS, ("datapath", "dataset")):
         if settings.given.intersection(group):
             changed |= {name: getattr(settings, name) for name in group}
-    return replace(stored, **changed, resume=settings.resume, given=frozenset(OPTIONS))
+    return replace(stored, **changed, resume=settings.resume, given=stored.given.union(changed))
+
+
+def _left_out(stored: Settings) -> set[str]:
+    """Those of the settings that config.toml may hold only as comments, and which `stored` therefore lacks."""
+    return {"noam_factor", "d_head", "dropout", "layers", "encoder_layers", "decoder_layers"} - stored.given
 
 
 def inherited(settings: Settings, stored: Settings) -> Settings:
     """`settings` with the shape and vocabulary of the model that the run starts from."""
     fixed = {name for name in stored.given if OPTIONS[name].metadata["fixed"]}
-    if clashes := [
-        name for name in sorted(fixed & settings.given) if getattr(settings, name) != getattr(stored, name)
-    ]:
+    if clashes := [name for name in sorted(fixed & settings.given) if getattr(settings, name) != getattr(stored, name)]:
         raise UserError(
             f"-initFrom keeps the model's shape and vocabulary: {_differences(clashes, settings, stored)}. "
             "Leave these out."
@@ -122,7 +131,14 @@ def inherited(settings: Settings, stored: Settings) -> Settings:
 
 
 def to_toml(settings: Settings) -> str:
-    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.stored().items())
+    """Settings that only follow from another are comments, so that editing that other one has its effect."""
+    s = settings
+    implied = {"noam_factor", *["d_head"] * (s.d_head * s.heads == s.d_model)}
+    for shorthand in ("dropout", "layers") if s.task == "mt" else ("dropout",):
+        following = {name for name in _SUPERSEDES[shorthand] if getattr(s, name) == getattr(s, shorthand)}
+        implied |= following or {shorthand}
+    marks = {camel(name): "# " for name in implied}
+    lines = (f"{marks.get(key, '')}{key} = {json.dumps(v, ensure_ascii=False)}\n" for key, v in s.stored().items())
     return "".join(lines).replace("\x7f", "\\u007f")
 
 

@@ -24,12 +24,8 @@ def plot_curves(records: list[dict[str, Any]], title: str, path: Path) -> None:
     axes = figure.subplots(1, max(1, len(panels) + bool(spans)), squeeze=False)[0]
     for axis, key in zip(axes, panels):
         for split, style in (("train", "C0-"), ("valid", "C1o-")):
-            if points := [
-                (r["step"], r[key]) for r in records if r["split"] == split and r.get(key) is not None
-            ]:
-                axis.plot(
-                    *zip(*points), style if len(points) > 1 else style[:2] + "o", label=split, markersize=3
-                )
+            if points := [(r["step"], r[key]) for r in records if r["split"] == split and r.get(key) is not None]:
+                axis.plot(*zip(*points), style if len(points) > 1 else style[:2] + "o", label=split, markersize=3)
         axis.set(xlabel="step", ylabel=_PANELS[key])
         axis.grid(alpha=0.3)
         axis.legend()

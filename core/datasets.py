@@ -89,9 +89,7 @@ def fetch(name: str, task: str) -> Path:
     mirror = os.environ.get("TRANSEPT_MIRROR")
     url = f"{mirror.rstrip('/')}/{name.lower()}" if mirror else dataset.url
     missing = [
-        f
-        for f, sha in dataset.checksums.items()
-        if not (folder / f).is_file() or file_digest(folder / f) != sha
+        f for f, sha in dataset.checksums.items() if not (folder / f).is_file() or file_digest(folder / f) != sha
     ]
     for index, file in enumerate(missing):
         try:

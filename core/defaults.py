@@ -33,12 +33,9 @@ def with_recipe(settings: Settings, recipe: dict[str, Any]) -> Settings:
         recipe["positions"] = "none"
     s = settings.with_defaults(**recipe)
     if not s.d_head and s.d_model % s.heads:
-        raise UserError(
-            f"-dModel {s.d_model} is not a multiple of -heads {s.heads}. Change one, or give -dHead."
-        )
+        raise UserError(f"-dModel {s.d_model} is not a multiple of -heads {s.heads}. Change one, or give -dHead.")
     memory = s.mem_len if s.attention == "relative" else 0
-    longest = s.max_length + 1 if s.task == "mt" else s.context + s.ext_len + memory
-    s = s.with_defaults(d_head=s.d_model // s.heads, max_positions=longest)
+    s = s.with_defaults(d_head=s.d_model // s.heads, max_positions=s.longest_input + (memory if s.task == "lm" else 0))
     _refuse_conflicts(s)
     return s
 
@@ -47,23 +44,22 @@ def with_schedule(settings: Settings, steps_per_epoch: int) -> Settings:
     """Settle the peak rate, then fit the warm-up into the run without raising that peak."""
     s = settings
     noam = s.schedule == "noam" and (s.optimizer in ("adam", "adamw") or "noam_factor" in s.given)
-    s = s.with_defaults(
-        lr=s.noam_factor / math.sqrt(s.d_model * max(s.warmup, 1)) if noam else PEAK_RATES[s.optimizer]
-    )
+    peak = s.noam_factor / math.sqrt(s.d_model * max(s.warmup, 1)) if noam else PEAK_RATES[s.optimizer]
+    s = replace(s, lr=s.lr or peak)
     if noam and "lr" in s.given and s.lr >= 0.1 and not s.resume:
         log.warning(f"-lr {s.lr:g} is the peak rate, and very high for Adam. Noam's factor is -noamFactor.")
     steps = planned_steps(s, steps_per_epoch)
     if "warmup" not in s.given and steps and s.warmup > steps * WARMUP_SHARE:
         shorter = max(1, int(steps * WARMUP_SHARE))
         log.info(
-            f"Warm-up shortened from {s.warmup} to {shorter} steps for a run of {steps}; the peak rate stays {s.lr:.3g}."
+            f"Warm-up shortened from {s.warmup} to {shorter} steps for a run of {steps}; the peak stays {s.lr:.3g}."
         )
         s = replace(s, warmup=shorter)
+    if s.quant_start_step and 0 < steps <= s.quant_start_step:
+        raise UserError(f"-quantStartStep {s.quant_start_step} is past the run's {steps} steps. Lower it.")
     if s.min_lr > s.lr:
         raise UserError(f"-minLr {s.min_lr:g} is above the peak rate {s.lr:g}. Lower it, or raise -lr.")
-    return (
-        replace(s, noam_factor=s.lr * math.sqrt(s.d_model * max(s.warmup, 1))) if s.schedule == "noam" else s
-    )
+    return s.with_defaults(noam_factor=s.lr * math.sqrt(s.d_model * max(s.warmup, 1))) if s.schedule == "noam" else s
 
 
 def planned_steps(settings: Settings, steps_per_epoch: int) -> int:
@@ -74,22 +70,19 @@ def planned_steps(settings: Settings, steps_per_epoch: int) -> int:
 def _refuse_conflicts(s: Settings) -> None:
     wide = max(s.weight_bits, s.activation_bits) > 8
     conflicts = {
-        "-reversible needs -norm pre: a norm after the sum cannot be undone.": s.reversible
-        and s.norm == "post",
+        "-reversible needs -norm pre: a norm after the sum cannot be undone.": s.reversible and s.norm == "post",
         "-reversible already recomputes every layer. Leave out -recompute.": s.reversible and s.recompute,
         "-reversible needs the feed-forward layer that -persistentMemory replaces. Leave one out.": (
             s.reversible and s.persistent_memory
         ),
-        "-ffChunks needs the feed-forward layer that -persistentMemory replaces. Leave one out.": (
-            s.ff_chunks > 1 and s.persistent_memory
-        ),
-        "-compile works on whole layers, which -reversible takes apart. Leave one out.": s.reversible
-        and s.compile,
-        "-compile fuses the layers that -profileLayers would time. Leave one out.": s.compile
-        and s.profile_layers,
+        "-compile works on whole layers, which -reversible takes apart. Leave one out.": s.reversible and s.compile,
+        "-compile fuses the layers that -profileLayers would time. Leave one out.": s.compile and s.profile_layers,
         "A 16-bit float cannot hold integers of more than 8 bits. "
         "Leave out -ampDtype, or give -weightBits and -activationBits of 8 or fewer.": (
             s.train_mode == "manmp" and s.amp_dtype != "auto" and wide
+        ),
+        f"The model has {s.max_positions} learned positions (-maxPositions), but needs {s.longest_input}.": (
+            s.positions in ("learned", "axial") and s.max_positions < s.longest_input
         ),
         "-betas takes two numbers.": len(s.betas) != 2,
         "-sameLength needs a -memLen above 0.": s.same_length and not s.mem_len,
@@ -100,10 +93,10 @@ def _refuse_conflicts(s: Settings) -> None:
             s.attention == "blocksparse" and s.layout == "fixed" and s.summary * s.summary_groups > s.window
         ),
         "-cutoffs must rise.": list(s.cutoffs) != sorted(set(s.cutoffs)),
-        "-divVal and -tieProjections need -cutoffs.": (s.div_val > 1 or not s.tie_projections)
-        and not s.cutoffs,
-        "-sampledSoftmax and -cutoffs are two ways to the same end. Leave one out.": s.sampled_softmax
-        and s.cutoffs,
+        "-divVal needs -cutoffs.": s.div_val > 1 and not s.cutoffs,
+        "-tieProjections needs a -divVal above 1, or there are no projections.": s.div_val == 1
+        and not s.tie_projections,
+        "-sampledSoftmax and -cutoffs are two ways to the same end. Leave one out.": s.sampled_softmax and s.cutoffs,
         "-labelSmoothing needs the full softmax. Leave out -cutoffs and -sampledSoftmax, or set it to 0.": (
             s.label_smoothing and (s.sampled_softmax or s.cutoffs)
         ),

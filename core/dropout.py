@@ -46,9 +46,7 @@ def dropout(x: Tensor, p: float, residual: Tensor | None = None) -> Tensor:
                 _pool(p, (x if residual is None else residual).dtype),
                 int(torch.randint(_OFFSETS, ())),
             )
-            return _Masked.apply(
-                x, pool.as_strided((rows, width), (stride, 1), offset).view(x.shape), residual
-            )
+            return _Masked.apply(x, pool.as_strided((rows, width), (stride, 1), offset).view(x.shape), residual)
     x = nn.functional.dropout(x, p) if p else x
     return x if residual is None else residual + x
 

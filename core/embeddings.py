@@ -27,9 +27,7 @@ class SinusoidalPositions(nn.Module):
 
     def forward(self, start: int, end: int) -> Tensor:
         if end > len(self.table):
-            return sinusoids(torch.arange(start, end, device=self.table.device), self.table.shape[1]).to(
-                self.table
-            )
+            return sinusoids(torch.arange(start, end, device=self.table.device), self.table.shape[1]).to(self.table)
         return self.table[start:end]
 
 
@@ -44,9 +42,7 @@ class LearnedPositions(nn.Module):
 
     def forward(self, start: int, end: int) -> Tensor:
         if end > self.count:
-            raise UserError(
-                f"This model learned {self.count} positions (-maxPositions), and cannot read {end}."
-            )
+            raise UserError(f"This model learned {self.count} positions (-maxPositions), and cannot read {end}.")
         if len(self.tables) == 1:
             return self.tables[0][start:end]
         rows, columns = self.tables

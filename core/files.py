@@ -31,9 +31,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror or error}. Any earlier version is untouched."
-        ) from None
+        raise UserError(f"Cannot write {path}: {error.strerror or error}. Any earlier version is untouched.") from None
 
 
 def write_text(path: Path, text: str) -> None:

@@ -79,9 +79,7 @@ def load_model(
     scheme = scheme_for(checkpoint, mode, weight_bits, activation_bits)
     model = skeleton(checkpoint, build).eval().requires_grad_(False)
     if scheme is None:
-        load_weights(
-            model, {name: w for name, w in float_weights(checkpoint, model).items() if not is_range(name)}
-        )
+        load_weights(model, {name: w for name, w in float_weights(checkpoint, model).items() if not is_range(name)})
         return model, _make_half(model.to(target), target) if mode == "half" else _make_full(model.to(target))
     kernel, bits = choose_kernel(target, scheme.weight_bits, scheme.activation_bits)
     if simulate:
@@ -91,13 +89,9 @@ def load_model(
         _make_integer(model, checkpoint, running, kernel, target)
     except KeyError as error:
         raise UserError(f"The checkpoint's weights do not fit its settings: {error} is missing.") from None
-    description = f"{running}, " + (
-        "simulated" if kernel is Simulated else f"on an integer kernel ({kernel.name})"
-    )
+    description = f"{running}, " + ("simulated" if kernel is Simulated else f"on an integer kernel ({kernel.name})")
     if running != scheme:
-        description += (
-            ", which saturates at 8-bit activations on this CPU (-activationBits 7 trains for that)"
-        )
+        description += ", which saturates at 8-bit activations on this CPU (-activationBits 7 trains for that)"
     return model, description
 
 
@@ -122,9 +116,7 @@ def _make_full(model: nn.Module) -> str:
 def _make_half(model: nn.Module, device: torch.device) -> str:
     native = next((dtype for dtype in (torch.float16, torch.bfloat16) if computes_in(dtype, device)), None)
     dtype = native or torch.float16
-    swap_modules(
-        model, lambda _, m: HalfLinear(m, dtype, simulated=not native) if isinstance(m, nn.Linear) else None
-    )
+    swap_modules(model, lambda _, m: HalfLinear(m, dtype, simulated=not native) if isinstance(m, nn.Linear) else None)
     return {
         torch.float16: "fp16",
         torch.bfloat16: "bf16",

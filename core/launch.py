@@ -3,6 +3,7 @@
 import multiprocessing
 import multiprocessing.connection
 import os
+import pickle
 import signal
 import tempfile
 import threading
@@ -24,9 +25,10 @@ def launch(count: int, work: Callable[[str], T]) -> tuple[T, int]:
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, StopRequest() as stop:
         pipes = [context.Pipe(duplex=False) for _ in range(count)]
-        rendezvous = (Path(folder) / "rendezvous").as_uri()
+        # Through a file: a child that dies as it starts would leave us writing to its pipe for ever.
+        (Path(folder) / "work").write_bytes(pickle.dumps(work))
         processes = [
-            context.Process(target=_rank, args=(rank, count, work, rendezvous, sender))
+            context.Process(target=_rank, args=(rank, count, Path(folder), sender))
             for rank, (_, sender) in enumerate(pipes)
         ]
         try:
@@ -62,29 +64,22 @@ def _watch(processes: list[Any], receivers: list[Any], stop: StopRequest) -> Any
                     raise KeyboardInterrupt from None
                 processes[rank].join(5)
                 code = processes[rank].exitcode or 0
-                how = (
-                    f"was killed by {signal.Signals(-code).name}"
-                    if code < 0
-                    else f"failed (exit status {code})"
-                )
-                raise TrainingFailed(
-                    f"Rank {rank} {how}, so every rank was stopped. Continue with -resume."
-                ) from None
+                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"failed (exit status {code})"
+                guard = " (A script that trains on several devices needs `if __name__ == '__main__':`.)" * (code > 0)
+                raise TrainingFailed(f"Rank {rank} {how}, so all were stopped. Continue with -resume.{guard}") from None
             if isinstance(results[rank], Exception):
                 raise results[rank]
     return results[0]
 
 
-def _rank(rank: int, count: int, work: Callable[[str], Any], rendezvous: str, sender: Any) -> None:
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
-    )
+def _rank(rank: int, count: int, folder: Path, sender: Any) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher hears Ctrl-C, and passes it on once
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     tune_process()
     torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // count)))
     try:
-        sender.send(work(rendezvous))
+        sender.send(pickle.loads((folder / "work").read_bytes())((folder / "rendezvous").as_uri()))
     except (UserError, TrainingFailed) as error:
         sender.send(error)
         threading.Event().wait()  # leaving now would make the other ranks report a broken connection

@@ -40,9 +40,7 @@ class FeedForward(nn.Module):
         if self.chunks == 1:
             return self._piece(x)
         # Each piece is run again in the backward pass, so only one piece's wide activations ever exist.
-        run = (
-            partial(checkpoint, self._piece, use_reentrant=False) if torch.is_grad_enabled() else self._piece
-        )
+        run = partial(checkpoint, self._piece, use_reentrant=False) if torch.is_grad_enabled() else self._piece
         return torch.cat([run(piece) for piece in x.chunk(self.chunks, 1)], 1)
 
     def _piece(self, x: Tensor) -> Tensor:
@@ -87,9 +85,7 @@ class Layer(nn.Module):
     def _self_attention(self, x: Tensor, state: LayerState) -> Callable[[Tensor], Tensor]:
         if state.remember:
             state.seen = x.detach()
-        memory = (
-            self.attention_norm(state.memory) if self.pre_norm and state.memory is not None else state.memory
-        )
+        memory = self.attention_norm(state.memory) if self.pre_norm and state.memory is not None else state.memory
         return partial(self.attention, state=state, memory=memory)
 
     def _sublayer(self, norm: nn.Module, body: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -101,11 +97,7 @@ class Stack(nn.Module):
         super().__init__()
         self.reversible, self.rev_threshold = settings.reversible, settings.rev_threshold
         self.layers = nn.ModuleList(Layer(settings, causal, cross) for _ in range(depth))
-        self.norm = (
-            nn.LayerNorm(settings.d_model)
-            if settings.norm == "pre" and settings.final_norm
-            else nn.Identity()
-        )
+        self.norm = nn.LayerNorm(settings.d_model) if settings.norm == "pre" and settings.final_norm else nn.Identity()
         first, *others = (layer.attention for layer in self.each_layer())
         for attention in others:
             for name in first.shared:
@@ -114,9 +106,7 @@ class Stack(nn.Module):
             for name, module in self.named_modules():
                 if isinstance(module, Linear):
                     # Every layer's attention writes into the same residual stream.
-                    nn.init.normal_(
-                        module.weight, std=settings.init_std / (depth if name.endswith("output") else 1)
-                    )
+                    nn.init.normal_(module.weight, std=settings.init_std / (depth if name.endswith("output") else 1))
 
     def each_layer(self) -> list[Layer]:
         return [layer for layer in self.layers if isinstance(layer, Layer)]
@@ -124,9 +114,7 @@ class Stack(nn.Module):
     def forward(self, x: Tensor, states: list[LayerState]) -> Tensor:
         """x [batch, length, d_model], and one state for each layer."""
         if self.reversible:
-            return self.norm(
-                run_reversibly(self.each_layer(), x, states, rebuild=x.shape[1] > self.rev_threshold)
-            )
+            return self.norm(run_reversibly(self.each_layer(), x, states, rebuild=x.shape[1] > self.rev_threshold))
         for layer, state in zip(self.layers, states):
             x = layer(x, state)
         return self.norm(x)

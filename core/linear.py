@@ -11,11 +11,7 @@ from transept.core.machine import computes_in, prefers_onednn
 def uses_onednn(x: Tensor, dtype: torch.dtype) -> bool:
     if not x.is_cpu or torch.compiler.is_compiling() or not torch.backends.mkldnn.enabled or not x.numel():
         return False
-    return (
-        prefers_onednn()
-        if dtype == torch.float32
-        else dtype == torch.bfloat16 and computes_in(dtype, x.device)
-    )
+    return prefers_onednn() if dtype == torch.float32 else dtype == torch.bfloat16 and computes_in(dtype, x.device)
 
 
 def padded_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -47,9 +43,7 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     if x.dtype != torch.float32 or not uses_onednn(x, x.dtype):
         return grad.t() @ x
     # oneDNN copies its left operand to transpose it, so the narrower one goes there.
-    return (
-        product(grad.t(), x.t()) if grad.shape[1] <= x.shape[1] else product(x.t(), grad.t()).t().contiguous()
-    )
+    return product(grad.t(), x.t()) if grad.shape[1] <= x.shape[1] else product(x.t(), grad.t()).t().contiguous()
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -63,18 +63,14 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None, None
 
 
-def projected_cross_entropy(
-    projection: Linear, hidden: Tensor, targets: Tensor, smoothing: float = 0.0
-) -> Tensor:
+def projected_cross_entropy(projection: Linear, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
     """The summed, label-smoothed cross-entropy of projection(hidden [tokens, width]) with targets [tokens]."""
     hidden, weight, bias = projection.operands(hidden)
     kind = hidden.device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return _ProjectedCrossEntropy.apply(hidden, weight, bias, targets, smoothing, weight.dtype)
     with torch.autocast(kind, enabled=False):
-        return _ProjectedCrossEntropy.apply(
-            hidden, weight, bias, targets, smoothing, torch.get_autocast_dtype(kind)
-        )
+        return _ProjectedCrossEntropy.apply(hidden, weight, bias, targets, smoothing, torch.get_autocast_dtype(kind))
 
 
 class Output(nn.Module):

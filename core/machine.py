@@ -4,7 +4,8 @@ import ctypes
 import functools
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,22 +43,14 @@ def computes_in(dtype: torch.dtype, device: torch.device) -> bool:
 
 def choose_devices(names: Sequence[str]) -> list[torch.device]:
     """The devices that `-devices` names: by default every GPU, else the CPU."""
-    count = torch.cuda.device_count()
-    names = (
-        [str(name).lower().removeprefix("cuda:") for name in names]
-        or [str(i) for i in range(count)]
-        or ["cpu"]
-    )
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it also counts GPUs that cannot start
+    names = [str(name).lower().removeprefix("cuda:") for name in names] or [str(i) for i in range(count)] or ["cpu"]
     if set(names) == {"cpu"}:
         return [torch.device("cpu")] * len(names)
     if not all(name.isdecimal() for name in names) or len(set(names)) < len(names):
-        raise UserError(
-            f"-devices takes different GPU numbers, or cpu once for each rank; not {' '.join(names)}."
-        )
+        raise UserError(f"-devices takes different GPU numbers, or cpu once for each rank; not {' '.join(names)}.")
     if missing := [name for name in names if int(name) >= count]:
-        remedy = (
-            f"The GPUs here are 0 to {count - 1}." if count else "PyTorch sees no GPU here. Use -devices cpu."
-        )
+        remedy = f"The GPUs here are 0 to {count - 1}." if count else "PyTorch sees no GPU here. Use -devices cpu."
         raise UserError(f"-devices names GPU {', '.join(missing)}. {remedy}")
     return [torch.device("cuda", int(name)) for name in names]
 
@@ -71,6 +64,14 @@ def describe(device: torch.device) -> str:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+@contextmanager
+def out_of_memory_says(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(f"The GPU ran out of memory. {remedy}") from None
 
 
 def usable_cores() -> int:

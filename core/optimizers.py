@@ -31,7 +31,7 @@ class Optimizers:
     @property
     def skips_on_device(self) -> bool:
         """Whether a step can be skipped without the host waiting to learn that it must be."""
-        return all(isinstance(part, torch.optim.Adam) and part.defaults["fused"] for part, _ in self.parts)
+        return all(isinstance(part, torch.optim.Adam | Muon) for part, _ in self.parts)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -54,7 +54,7 @@ class Optimizers:
         for part, peak in self.parts:
             for group in part.param_groups:
                 group["lr"] = peak * share
-            if skip is not None:
+            if skip is not None and part.defaults.get("fused", True):  # the meta device has no fused Adam
                 vars(part).update(found_inf=skip.float(), grad_scale=None)  # as torch.amp.GradScaler tells it
             part.step()
 

@@ -83,9 +83,7 @@ def _checked_item(spec: Field[Any], kind: Any, value: Any) -> Any:
         result = result.lower() if kind is str else result
         if result not in rules["choices"]:
             names = [str(choice) for choice in rules["choices"]]
-            raise UserError(
-                f"{name} is one of {', '.join(names)}, not {value!r}.{suggest(str(value), names)}"
-            )
+            raise UserError(f"{name} is one of {', '.join(names)}, not {value!r}.{suggest(str(value), names)}")
     elif kind in (int, float) and not (rules["low"] <= result <= rules["high"] and result < 2**62):
         upper = f"to {rules['high']}" if rules["high"] < math.inf else "up"
         raise UserError(f"{name} takes values from {rules['low']} {upper}, not {value}.")

@@ -1,5 +1,6 @@
 """All that is done to a plain model for training, in the one order that works."""
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -20,9 +21,7 @@ from transept.profiling.modules import annotate
 from transept.profiling.ranges import span
 
 
-def prepare(
-    model: nn.Module, settings: Settings, ranks: Ranks, weights: dict[str, Tensor] | None = None
-) -> nn.Module:
+def prepare(model: nn.Module, settings: Settings, ranks: Ranks, weights: dict[str, Tensor] | None = None) -> nn.Module:
     """Changes `model` in place, and returns what the forward pass is to call."""
     if weights:
         load_weights(model, {name: weight for name, weight in weights.items() if not is_range(name)})
@@ -44,7 +43,12 @@ def prepare(
         _annotate_layers(model)
     if ranks.size == 1:
         return model
-    parallel = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+    # The ranks keep their buffers equal themselves. PyTorch has renamed the argument that says so.
+    known = inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {
+        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
+    }
+    parallel = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
     parallel.register_comm_hook(DTYPES.get(settings.reduce_dtype, torch.float32), _all_reduce)
     return parallel
 

@@ -37,7 +37,7 @@ class ProfilingTrainer(Trainer):
         s = self.settings
         self.valid_batches = s.valid_batches or VALID_BATCHES
         self.timed = range(s.profile_warmup, s.profile_warmup + s.profile)
-        # Nsight Systems sees the device itself: waiting for it would distort the timeline, and its hooks exclude PyTorch's.
+        # Under Nsight Systems, waiting for the device would distort the timeline, and torch.profiler cannot attach.
         self.synchronized = not under_nsys()
         self.total_steps = self.timed.stop + INSTRUMENTED_STEPS * self.synchronized
         if self.synchronized:

@@ -47,9 +47,7 @@ class Pending:
 class Reporter:
     """Rank 0's voice. With no folder it stays silent."""
 
-    def __init__(
-        self, folder: Path | None, settings: Settings, step: int, total: int, metrics_length: int
-    ) -> None:
+    def __init__(self, folder: Path | None, settings: Settings, step: int, total: int, metrics_length: int) -> None:
         self.settings = settings
         self.metrics = MetricsFile(folder, metrics_length) if folder else None
         self.board = _tensorboard(folder, step) if folder and settings.tensorboard else None
@@ -69,9 +67,7 @@ class Reporter:
             )
         self.bar.update()
 
-    def training(
-        self, where: dict[str, Any], interval: Interval, rate: float, loss_scale: float | None
-    ) -> None:
+    def training(self, where: dict[str, Any], interval: Interval, rate: float, loss_scale: float | None) -> None:
         loss = interval.loss / interval.tokens if interval.tokens else math.nan
         norm = interval.norm / interval.steps if interval.steps else math.nan
         speed = interval.all_tokens / interval.seconds
@@ -83,17 +79,15 @@ class Reporter:
         if loss_scale:
             record["lossScale"] = loss_scale
         self._record("train", where, record)
-        line = f"step {where['step']}  loss {loss:.4f}  rate {rate:.3g}  gradient norm {norm:.3f}  {speed:,.0f} tokens/s"
+        line = (
+            f"step {where['step']}  loss {loss:.4f}  rate {rate:.3g}  gradient norm {norm:.3f}  {speed:,.0f} tokens/s"
+        )
         log.info(line, extra={"replaces_bar": not self.bar.disable})
 
     def validation(self, where: dict[str, Any], results: dict[str, Any], best: bool) -> None:
         self._record("valid", where, results)
-        numbers = "  ".join(
-            f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, float)
-        )
-        log.info(
-            f"Validation at step {where['step']}, epoch {where['epoch']}:  {numbers}{'  (best)' if best else ''}"
-        )
+        numbers = "  ".join(f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, float))
+        log.info(f"Validation at step {where['step']}, epoch {where['epoch']}:  {numbers}{'  (best)' if best else ''}")
 
     def _record(self, split: str, where: dict[str, Any], values: dict[str, Any]) -> None:
         if self.metrics:

@@ -47,9 +47,7 @@ def summarize(trainer: Trainer, began: float) -> dict[str, Any]:
     }
 
 
-def write_results(
-    trainer: Trainer, folder: Path, summary: dict[str, Any], profile: dict[str, Any] | None
-) -> None:
+def write_results(trainer: Trainer, folder: Path, summary: dict[str, Any], profile: dict[str, Any] | None) -> None:
     plot_curves(
         MetricsFile(folder, trainer.progress.metrics_length).records(),
         trainer.task.label,

@@ -84,9 +84,7 @@ class _Rebuilt(torch.autograd.Function):
             through, *grads = torch.autograd.grad(
                 added, [read, *leaves], grad_written.to(added.dtype), allow_unused=True
             )
-            totals = [
-                old if new is None else new if old is None else old + new for old, new in zip(totals, grads)
-            ]
+            totals = [old if new is None else new if old is None else old + new for old, new in zip(totals, grads)]
             read, written = written - added.detach(), read.detach()
             grad_read, grad_written = grad_written, grad_read + through
         return None, None, grad_read + grad_written, *([None] if source is None else []), *totals

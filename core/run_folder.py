@@ -34,9 +34,7 @@ def claim_folder(settings: Settings) -> Iterator[Path]:
             folder = next_free(folder)
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
-        raise UserError(
-            f"Another run is writing to {folder}. Wait for it, or choose another -outDir."
-        ) from None
+        raise UserError(f"Another run is writing to {folder}. Wait for it, or choose another -outDir.") from None
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another -outDir.") from None
     with lock:
@@ -76,9 +74,7 @@ class MetricsFile:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(to_json(record) + "\n")
         except OSError as error:
-            raise UserError(
-                f"Cannot write {self.path}: {error.strerror}. Make room, then use -resume."
-            ) from None
+            raise UserError(f"Cannot write {self.path}: {error.strerror}. Make room, then use -resume.") from None
 
     def records(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.path.read_text(encoding="utf-8").splitlines()]

@@ -18,7 +18,7 @@ class Schedule:
         self.settings, self.total_steps = settings, total_steps
         self.warmup = settings.warmup
         self._may_shorten = "warmup" not in settings.given
-        self._plateau_share, self._best, self._bad = 1.0, math.inf, 0
+        self._plateau_share, self.best_loss, self._bad = 1.0, math.inf, 0
 
     def share(self, step: int, time_used: float = 0.0) -> float:
         """For `step`, counted from 1, when a share `time_used` of -maxMinutes has passed."""
@@ -45,21 +45,19 @@ class Schedule:
     def _fit_warmup(self, steps: int) -> None:
         self._may_shorten = False
         if steps < self.warmup:
-            log.info(
-                f"Warm-up shortened from {self.warmup} to {steps} steps to fit the time; the peak rate stays."
-            )
+            log.info(f"Warm-up shortened from {self.warmup} to {steps} steps to fit the time; the peak rate stays.")
             self.warmup = steps
 
     def observe(self, validation_loss: float) -> None:
-        self._bad = 0 if validation_loss < self._best else self._bad + 1
-        self._best = min(self._best, validation_loss)
+        self._bad = 0 if validation_loss < self.best_loss else self._bad + 1
+        self.best_loss = min(self.best_loss, validation_loss)
         if self._bad > self.settings.plateau_patience:
             self._plateau_share *= self.settings.plateau_factor
             self._bad = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"warmup": self.warmup, "plateau": [self._plateau_share, self._best, self._bad]}
+        return {"warmup": self.warmup, "plateau": [self._plateau_share, self.best_loss, self._bad]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.warmup = state["warmup"]
-        self._plateau_share, self._best, self._bad = state["plateau"]
+        self._plateau_share, self.best_loss, self._bad = state["plateau"]

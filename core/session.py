@@ -22,7 +22,7 @@ from transept.core.errors import UserError
 from transept.core.files import write_text
 from transept.core.launch import launch
 from transept.core.log import attached, console, log
-from transept.core.machine import choose_devices, describe
+from transept.core.machine import choose_devices, describe, out_of_memory_says
 from transept.core.memory_plan import plan_split
 from transept.core.prepare import prepare
 from transept.core.profiled import ProfilingTrainer
@@ -31,7 +31,7 @@ from transept.core.reporting import require_tensorboard
 from transept.core.results import count_parameters, summarize, write_results
 from transept.core.run_folder import CONFIG, SUMMARY, claim_folder, refuse_taken
 from transept.core.settings import Settings
-from transept.core.step import Stepper
+from transept.core.step import OUT_OF_MEMORY, Stepper
 from transept.core.task import Task
 from transept.core.tokenizers import Tokenizer
 from transept.core.trainer import Trainer
@@ -55,21 +55,16 @@ def starting_point(settings: Settings) -> tuple[Settings, Checkpoint | None]:
         if (folder / LAST).is_file():
             start = Checkpoint.load(folder / LAST)
             if not start.training:
-                raise UserError(
-                    f"{folder / LAST} holds weights alone. Start a new run from it with -initFrom."
-                )
+                raise UserError(f"{folder / LAST} holds weights alone. Start a new run from it with -initFrom.")
             return config.resumed(settings, start.settings), start
         if not (folder / CONFIG).is_file():
             raise UserError(f"-resume needs a run's folder, and {folder} holds no {LAST}.")
-        settings = config.resumed(
-            settings, config.load_settings(folder / CONFIG)
-        )  # it ended before its first save
+        # It ended before its first save, so it starts again.
+        settings = config.resumed(settings, config.load_settings(folder / CONFIG))
     if settings.init_from:
         start = Checkpoint.load(settings.init_from)
         if start.quantization:
-            raise UserError(
-                f"{settings.init_from} is stored as integers. Start from the float model it was made from."
-            )
+            raise UserError(f"{settings.init_from} is stored as integers. Start from the float model it was made from.")
         return config.inherited(settings, start.settings), replace(start, training=None)
     return settings, None
 
@@ -103,6 +98,7 @@ def _run_rank(settings: Settings, start: Checkpoint | None, make_task: TaskMaker
     began = time.perf_counter()
     with join_ranks(settings.devices, rendezvous) as ranks, ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
+        stack.enter_context(out_of_memory_says(OUT_OF_MEMORY))
         stack.enter_context(console(ranks.leads))
         # Messages wait here for the folder, which is made only once the data and the settings prove good.
         logfile = logging.handlers.MemoryHandler(capacity=1)
@@ -168,9 +164,7 @@ def _fit(trainer: Trainer, began: float) -> Run:
     trainer.fit()
     command = f"transept train -resume {shlex.quote(str(folder))}"
     log.info(
-        f"Saved at step {progress.step}. To go on: {command}"
-        if trainer.signal
-        else f"Finished: {trainer.finished}."
+        f"Saved at step {progress.step}. To go on: {command}" if trainer.signal else f"Finished: {trainer.finished}."
     )
     summary, profile = summarize(trainer, began), trainer.profile()
     if folder:

@@ -13,6 +13,8 @@ MANMP = {"train_mode": ("manmp",)}
 RELATIVE = {"attention": ("relative",)}
 ADAPTIVE = {"attention": ("adaptive",)}
 BLOCKSPARSE = {"attention": ("blocksparse",)}
+WINDOWED = BLOCKSPARSE | {"layout": ("local", "strided", "fixed")}
+FEED_FORWARD = {"persistent_memory": (0,)}
 LSH = {"attention": ("lsh",)}
 ADAM = {"optimizer": ("adam", "adamw", "muon")}
 
@@ -34,9 +36,7 @@ class DataSettings:
     vocab_size: int = option(0, "most entries in the vocabulary; 0 suits the corpus", fixed=True)
     joint_vocab: bool = option(True, "one vocabulary for both languages", when=MT, fixed=True)
     max_length: int = option(256, "longest sentence, in tokens", low=4, high=65536, when=MT, fixed=True)
-    split_shares: tuple[float, ...] = option(
-        (90.0, 5.0, 5.0), "train, valid and test shares of one file", when=LM
-    )
+    split_shares: tuple[float, ...] = option((90.0, 5.0, 5.0), "train, valid and test shares of one file", when=LM)
     context: int = option(128, "tokens predicted in each sequence (the target length)", low=1, when=LM)
     eval_context: int = option(0, "the target length in validation; 0 keeps -context", when=LM)
     ext_len: int = option(0, "earlier tokens fed before each sequence, with no loss", when=LM)
@@ -53,29 +53,25 @@ class ModelSettings:
     d_model: int = option(0, "width of the model", fixed=True)
     heads: int = option(0, "attention heads", fixed=True)
     d_head: int = option(0, "width of a head; 0 is -dModel over -heads", fixed=True)
-    d_ff: int = option(0, "width of the feed-forward layer", fixed=True)
+    d_ff: int = option(0, "width of the feed-forward layer", when=FEED_FORWARD, fixed=True)
     norm: str = option("pre", "normalise before or after each sublayer", choices=("pre", "post"), fixed=True)
-    final_norm: bool = option(
-        True, "end a pre-norm stack with a LayerNorm", when={"norm": ("pre",)}, fixed=True
+    final_norm: bool = option(True, "end a pre-norm stack with a LayerNorm", when={"norm": ("pre",)}, fixed=True)
+    activation: str = option(
+        "relu", "the nonlinearity", choices=("relu", "gelu", "quickgelu"), when=FEED_FORWARD, fixed=True
     )
-    activation: str = option("relu", "the nonlinearity", choices=("relu", "gelu", "quickgelu"), fixed=True)
     positions: str = option(
         "sinusoidal",
         "positions added to the input (default none where the attention has its own)",
         choices=("sinusoidal", "learned", "axial", "none"),
         fixed=True,
     )
-    max_positions: int = option(
-        0, "positions that learned tables cover; 0 fits the longest input", fixed=True
-    )
+    max_positions: int = option(0, "positions that learned tables cover; 0 fits the longest input", fixed=True)
     scale_embeddings: bool = option(True, "multiply embeddings by the root of the width", fixed=True)
     tie_embeddings: bool = option(True, "share the embeddings with the output projection", fixed=True)
     attention_bias: bool = option(True, "biases in the attention's projections", fixed=True)
     output_bias: bool = option(True, "a bias in the output projection", fixed=True)
     init_std: float = option(0.0, "draw weights from a normal of this deviation; 0 scales by width")
-    cutoffs: tuple[int, ...] = option(
-        (), "borders of the adaptive embedding and softmax", low=1, when=LM, fixed=True
-    )
+    cutoffs: tuple[int, ...] = option((), "borders of the adaptive embedding and softmax", low=1, when=LM, fixed=True)
     div_val: int = option(1, "each further cluster is this many times narrower", low=1, when=LM, fixed=True)
     tie_projections: bool = option(True, "share the later clusters' projections too", when=LM, fixed=True)
     sampled_softmax: int = option(0, "train against this many sampled words; 0 uses all", when=LM)
@@ -84,12 +80,8 @@ class ModelSettings:
     embedding_dropout: float = option(0.1, "dropout on embeddings", high=0.99)
     residual_dropout: float = option(0.1, "dropout on each sublayer's output", high=0.99)
     activation_dropout: float = option(0.1, "dropout inside the feed-forward layer", high=0.99)
-    attention: str = option(
-        "dense", "dense, blocksparse, lsh, adaptive, relative, or a registered name", fixed=True
-    )
-    attention_options: tuple[str, ...] = option(
-        (), "KEY=VALUE settings of a backend that you registered", fixed=True
-    )
+    attention: str = option("dense", "dense, blocksparse, lsh, adaptive, relative, or a registered name", fixed=True)
+    attention_options: tuple[str, ...] = option((), "KEY=VALUE settings of a backend that you registered", fixed=True)
 
 
 @dataclass(frozen=True)
@@ -125,15 +117,9 @@ class AdaptiveSettings:
 class BlockSparseSettings:
     """Attention: block-sparse"""
 
-    layout: str = option(
-        "local", "dense, local, strided, fixed, or an .npz file", when=BLOCKSPARSE, fixed=True
-    )
-    block_size: int = option(
-        32, "side of a block", choices=(8, 16, 32, 64, 128), when=BLOCKSPARSE, fixed=True
-    )
-    window: int = option(
-        128, "tokens in a window, and the stride of strided", low=1, when=BLOCKSPARSE, fixed=True
-    )
+    layout: str = option("local", "dense, local, strided, fixed, or an .npz file", when=BLOCKSPARSE, fixed=True)
+    block_size: int = option(32, "side of a block", choices=(8, 16, 32, 64, 128), when=BLOCKSPARSE, fixed=True)
+    window: int = option(128, "tokens in a window, and the stride of strided", low=1, when=WINDOWED, fixed=True)
     summary: int = option(
         32, "tokens that sum up a window", low=1, when=BLOCKSPARSE | {"layout": ("fixed",)}, fixed=True
     )
@@ -159,11 +145,9 @@ class MemorySettings:
     """Saving memory"""
 
     reversible: bool = option(False, "reversible layers: activations are rebuilt, not kept", fixed=True)
-    rev_threshold: int = option(
-        0, "sequences up to this long keep their activations", when={"reversible": (True,)}
-    )
+    rev_threshold: int = option(0, "sequences up to this long keep their activations", when={"reversible": (True,)})
     recompute: bool = option(False, "run each layer again in the backward pass", adjustable=True)
-    ff_chunks: int = option(1, "run the feed-forward layer in this many pieces, both ways", low=1)
+    ff_chunks: int = option(1, "run the feed-forward layer in this many pieces, both ways", low=1, when=FEED_FORWARD)
     batch_split: int = option(0, "micro-batches a step on each device; 0 fits the memory", adjustable=True)
 
 
@@ -172,27 +156,19 @@ class OptimizerSettings:
     """Optimizer and schedule"""
 
     batch_size: int = option(0, "tokens a step, over all devices; 0 follows -modelType")
-    optimizer: str = option(
-        "adam", "the optimizer", choices=("adam", "adamw", "muon", "sgd", "adagrad", "adafactor")
-    )
+    optimizer: str = option("adam", "the optimizer", choices=("adam", "adamw", "muon", "sgd", "adagrad", "adafactor"))
     schedule: str = option(
         "noam",
         "the rate after warm-up (lm: cosine)",
         choices=("noam", "cosine", "linear", "constant", "plateau"),
     )
     lr: float = option(0.0, "the peak learning rate; 0 follows the optimizer, or -noamFactor")
-    noam_factor: float = option(
-        1.0, "sets the peak to this over √(dModel · warmup)", when={"schedule": ("noam",)}
-    )
-    muon_lr: float = option(
-        0.012, "peak rate of the matrices; -lr serves the rest", when={"optimizer": ("muon",)}
-    )
+    noam_factor: float = option(1.0, "sets the peak to this over √(dModel · warmup)", when={"schedule": ("noam",)})
+    muon_lr: float = option(0.012, "peak rate of the matrices; -lr serves the rest", when={"optimizer": ("muon",)})
     min_lr: float = option(0.0, "floor of the rate", when={"schedule": ("cosine", "linear", "plateau")})
     warmup: int = option(2000, "steps of warm-up; unless given, shortened for a short run")
     cooldown: float = option(0.0, "last share of the run, over which the rate falls to zero", high=1)
-    plateau_factor: float = option(
-        0.5, "cut of the rate on a plateau", high=1, when={"schedule": ("plateau",)}
-    )
+    plateau_factor: float = option(0.5, "cut of the rate on a plateau", high=1, when={"schedule": ("plateau",)})
     plateau_patience: int = option(0, "bad validations borne before a cut", when={"schedule": ("plateau",)})
     betas: tuple[float, ...] = option((0.9, 0.98), "Adam's two decay rates", high=0.999999, when=ADAM)
     epsilon: float = option(1e-9, "Adam's epsilon", when=ADAM)
@@ -232,9 +208,7 @@ class PrecisionSettings:
 class RunSettings:
     """The run"""
 
-    epochs: int = option(
-        0, "stop after this many epochs; any limit given lifts the default one", adjustable=True
-    )
+    epochs: int = option(0, "stop after this many epochs; any limit given lifts the default one", adjustable=True)
     max_steps: int = option(0, "stop after this many steps", adjustable=True)
     max_minutes: float = option(0.0, "stop after this many minutes", adjustable=True)
     patience: int = option(0, "stop after this many validations with no new best; 0 never", adjustable=True)
@@ -252,9 +226,7 @@ class RunSettings:
     resume: str = option("", "continue the run in this folder")
     init_from: str = option("", "start from this model's weights and vocabulary")
     seed: int = option(1, "seed of every random choice", high=2**32 - 1)
-    devices: tuple[str, ...] = option(
-        (), "GPU numbers, or cpu (default: every GPU, else the CPU)", adjustable=True
-    )
+    devices: tuple[str, ...] = option((), "GPU numbers, or cpu (default: every GPU, else the CPU)", adjustable=True)
     reduce_dtype: str = option(
         "fp32", "type in which ranks exchange gradients", choices=("fp32", "bf16", "fp16"), adjustable=True
     )
@@ -296,6 +268,10 @@ class Settings(
 
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
+    @property
+    def longest_input(self) -> int:
+        return self.max_length + 1 if self.task == "mt" else max(self.context, self.eval_context) + self.ext_len
+
     def with_defaults(self, **values: Any) -> Self:
         """Change only those of the settings that the user left open."""
         return replace(self, **{name: value for name, value in values.items() if name not in self.given})
@@ -311,8 +287,7 @@ class Settings(
         values = {
             camel(name): getattr(self, name)
             for name in OPTIONS
-            if name not in ("out_dir", "resume", "profile", "profile_warmup")
-            and not any(self.unmet_conditions(name))
+            if name not in ("out_dir", "resume", "profile", "profile_warmup") and not any(self.unmet_conditions(name))
         }
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 

@@ -31,9 +31,7 @@ class Loader:
 
     def load(self, epoch: int, index: int, split: int) -> Work:
         if self._thread:
-            ready = self._ahead.get((epoch, index, split)) or self._thread.submit(
-                self._pinned, epoch, index, split
-            )
+            ready = self._ahead.get((epoch, index, split)) or self._thread.submit(self._pinned, epoch, index, split)
             following = (
                 *divmod(epoch * self.task.steps_per_epoch + index + 1, self.task.steps_per_epoch),
                 split,
@@ -42,9 +40,7 @@ class Loader:
             self._ahead = {following: self._thread.submit(self._pinned, *following)}
         else:
             work = self.task.load(epoch, index, split)
-        return Work(
-            [b.map(lambda x: x.to(self.device, non_blocking=True)) for b in work.batches], work.tokens
-        )
+        return Work([b.map(lambda x: x.to(self.device, non_blocking=True)) for b in work.batches], work.tokens)
 
     def _pinned(self, epoch: int, index: int, split: int) -> Work:
         work = self.task.load(epoch, index, split)
@@ -63,17 +59,23 @@ class Stepper:
         self.optimizers = Optimizers(model, self.settings)
         self.precision = Precision(self.settings, self.ranks.device)
         self.loss_scale = LossScale() if self.precision.kind == "fp16" else None
+        self._buckets_settled = self.ranks.size <= 2
         self._aware = [module for module in model.modules() if isinstance(module, StepAware)]
 
     def step(self, number: int, rate_share: float) -> tuple[Work, Tensor, Tensor]:
         """Take step `number`, from 0. Returns its work, this rank's summed loss, and the gradient's norm."""
         for module in self._aware:
             module.start_step(number)
+        if not self._buckets_settled:
+            # DDP regroups its buckets after its first pass, and a sum of three terms depends on their order.
+            # Without a rehearsal, a resumed run's first step would round unlike the undisturbed run's.
+            self._gradients(number)
+            self._buckets_settled = True
         while True:
             work, loss = self._gradients(number)
             with span("Optimizer step"):
                 norm = self.optimizers.clip(self.loss_scale.value if self.loss_scale else 1)
-                if self.loss_scale and not math.isfinite(norm) and self.loss_scale.back_off():
+                if self.loss_scale and self.loss_scale.retry(math.isfinite(norm)):
                     continue  # the same batch again; every rank sees the same norm, so all retry
                 self._update(number, rate_share, norm)
                 return work, loss, norm
@@ -88,47 +90,39 @@ class Stepper:
                 self._seed(number, self.ranks.rank)
             self._reducing = False
             try:
-                losses = [
-                    self._accumulate(batch, work.tokens, batch is work.batches[-1]) for batch in work.batches
-                ]
+                losses = [self._accumulate(batch, work.tokens, batch is work.batches[-1]) for batch in work.batches]
                 return work, sum(losses[1:], losses[0])
             except torch.OutOfMemoryError:
                 if self._reducing or len(work.batches) < self.split:
-                    raise TrainingFailed(
-                        f"Out of memory with -batchSplit {self.split}. {OUT_OF_MEMORY}"
-                    ) from None
+                    raise TrainingFailed(f"Out of memory with -batchSplit {self.split}. {OUT_OF_MEMORY}") from None
             self.split *= 2
             log.warning(f"Out of memory. Trying the step again with -batchSplit {self.split}.")
 
     def _accumulate(self, batch: Batch, tokens: int, last: bool) -> Tensor:
-        distributed = isinstance(self.parallel, DistributedDataParallel)
-        with getattr(self.parallel, "no_sync")() if distributed and not last else nullcontext():  # noqa: B009
-            with span("Forward pass"), self.precision.forward():
-                hidden = self.task.forward(self.parallel, batch)
-            with span("Loss compute"), self.precision.forward():
-                loss = self.model.output.loss(
-                    batch.pick(hidden), batch.targets, self.settings.label_smoothing
-                )
-                # The ranks' gradients are averaged, but each holds a share of a sum.
-                objective = loss * (self.ranks.size / tokens)
-                extras = (module.extra_loss() for module in self._aware if last)
-                objective = sum((extra for extra in extras if extra is not None), objective)
-            with span("Backward pass"), self.precision.backward():
-                self._reducing = distributed and last  # other ranks may now hold part of this gradient
-                (objective * self.loss_scale.value if self.loss_scale else objective).backward()
+        parallel = self.parallel if isinstance(self.parallel, DistributedDataParallel) else None
+        with span("Forward pass"), self.precision.forward(), parallel.no_sync() if parallel else nullcontext():
+            hidden = self.task.forward(self.parallel, batch)
+        with span("Loss compute"), self.precision.forward():
+            loss = self.model.output.loss(batch.pick(hidden), batch.targets, self.settings.label_smoothing)
+            # The ranks' gradients are averaged, but each holds a share of a sum.
+            objective = loss * (self.ranks.size / tokens)
+            extras = (module.extra_loss() for module in self._aware if last)
+            objective = sum((extra for extra in extras if extra is not None), objective)
+        with span("Backward pass"), self.precision.backward():
+            if parallel and last:
+                # Armed only now, so that a rank which ran out of memory before here can try again alone.
+                parallel.reducer.prepare_for_backward([])
+                self._reducing = True
+            (objective * self.loss_scale.value if self.loss_scale else objective).backward()
         return loss.detach()
 
     def _update(self, number: int, rate_share: float, norm: Tensor) -> None:
         if self.settings.moment_bits == 16:
             self._seed(number, self.ranks.size)  # every rank must round alike
-        if norm.is_meta:
-            self.optimizers.step(rate_share)
-        elif norm.is_cuda and self.optimizers.skips_on_device:
+        if not norm.is_cpu and self.optimizers.skips_on_device:
             self.optimizers.step(rate_share, skip=~norm.isfinite())
         elif math.isfinite(norm):
             self.optimizers.step(rate_share)
-        if self.loss_scale and math.isfinite(norm):
-            self.loss_scale.count_clean_step()
         for module in self._aware:
             module.finish_step()
         self.task.finish_step()

@@ -59,9 +59,7 @@ def _unpacked(path: Path, stack: ExitStack) -> Any:
     head = file.peek(10)
     if head.startswith(b"PK\x03\x04"):
         archive = stack.enter_context(zipfile.ZipFile(file))
-        members = [
-            name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")
-        ]
+        members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
         if len(members) != 1:
             raise UserError(
                 f"{path} holds {len(members)} files. Unpack it, or export it as text, and name the one to read."
@@ -117,9 +115,7 @@ def _encoding_of(head: bytes, stated: str) -> str:
         "".encode(stated)
         stated = codecs.lookup(stated).name
     except (LookupError, ValueError):
-        raise UserError(
-            f"-encoding {stated} is not a known text encoding. Try utf-8, utf-16 or cp1252."
-        ) from None
+        raise UserError(f"-encoding {stated} is not a known text encoding. Try utf-8, utf-16 or cp1252.") from None
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
@@ -154,8 +150,6 @@ def read_text(path: Path, encoding: str = "utf-8", remedy: str = _REMEDY) -> Ite
     return decode(read_bytes(path), str(path), encoding, remedy)
 
 
-def read_lines(
-    path: Path, encoding: str = "utf-8", normalize: bool = True, remedy: str = _REMEDY
-) -> Iterator[str]:
+def read_lines(path: Path, encoding: str = "utf-8", normalize: bool = True, remedy: str = _REMEDY) -> Iterator[str]:
     """A file's lines, without their ends and in NFC."""
     return itertools.chain.from_iterable(line_groups(read_text(path, encoding, remedy), str(path), normalize))

@@ -48,9 +48,7 @@ class SubwordTokenizer(Tokenizer):
         self.state = {"kind": "subword", "model": base64.b64encode(model).decode()}
         self.model = model
         self._processor = processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        ordinary = [
-            i for i in range(len(processor)) if not (processor.is_control(i) or processor.is_unknown(i))
-        ]
+        ordinary = [i for i in range(len(processor)) if not (processor.is_control(i) or processor.is_unknown(i))]
         self.pieces = [*SPECIALS, *processor.id_to_piece(ordinary)]
         self._theirs = [processor.unk_id()] * len(SPECIALS) + ordinary
         self._ours = {theirs: ours for ours, theirs in enumerate(ordinary, len(SPECIALS))}
@@ -98,9 +96,7 @@ class ByteTokenizer(Tokenizer):
         return [[byte + self.reserved for byte in line.encode()] for line in lines]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return bytes(token - self.reserved for token in tokens if token >= self.reserved).decode(
-            errors="replace"
-        )
+        return bytes(token - self.reserved for token in tokens if token >= self.reserved).decode(errors="replace")
 
 
 def restore_tokenizer(state: dict[str, Any]) -> Tokenizer:
@@ -114,9 +110,7 @@ def restore_tokenizer(state: dict[str, Any]) -> Tokenizer:
 def read_tokenizer(path: str) -> Tokenizer:
     """The user's own SentencePiece model."""
     if not Path(path).is_file():
-        raise UserError(
-            f"-tokenizer {path} is neither a file nor one of {', '.join(KINDS)}.{suggest(path, KINDS)}"
-        )
+        raise UserError(f"-tokenizer {path} is neither a file nor one of {', '.join(KINDS)}.{suggest(path, KINDS)}")
     try:
         tokenizer = SubwordTokenizer(Path(path).read_bytes())
         tokenizer.encode(["a"])
@@ -130,9 +124,7 @@ def learn_tokenizers(kind: str, texts: Sequence[tuple[str, Iterable[str]]], size
     if kind == "subword":
         return [_learn_subwords([line for _, lines in texts for line in lines], size)] * len(texts)
     if 0 < size <= len(SPECIALS):
-        raise UserError(
-            f"-vocabSize {size} leaves no room beside the {len(SPECIALS)} special tokens. Raise it."
-        )
+        raise UserError(f"-vocabSize {size} leaves no room beside the {len(SPECIALS)} special tokens. Raise it.")
     counts: Counter[str] = Counter()
     for language, lines in texts:
         for line in lines:
@@ -169,7 +161,7 @@ def _learn_subwords(lines: list[str], size: int) -> SubwordTokenizer:
             eos_id=EOS,
             pad_piece=SPECIALS[BLANK],
             unk_surface=SPECIALS[UNK],
-            num_threads=os.cpu_count() or 1,
+            num_threads=8,  # fixed, as it is written into the model, which must be the same on every machine
             minloglevel=2,
         )
     except RuntimeError as error:

@@ -121,9 +121,7 @@ class Trainer:
     @property
     def _save_due(self) -> bool:
         every, p = self.settings.save_every, self.progress
-        return bool(self.signal) or (
-            p.step % every == 0 if every else p.seconds - self._saved_at >= SAVE_SECONDS
-        )
+        return bool(self.signal) or (p.step % every == 0 if every else p.seconds - self._saved_at >= SAVE_SECONDS)
 
     def profile(self) -> dict[str, Any]:
         """What profile.json holds. Every rank must ask."""
@@ -140,9 +138,7 @@ class Trainer:
 
     def _step(self) -> None:
         s, p = self.settings, self.progress
-        self._rate_share = self.schedule.share(
-            p.step + 1, p.seconds / (60 * s.max_minutes) if s.max_minutes else 0.0
-        )
+        self._rate_share = self.schedule.share(p.step + 1, p.seconds / (60 * s.max_minutes) if s.max_minutes else 0.0)
         with self.batch_range():
             start = time.perf_counter()
             work, loss, norm = self.stepper.step(p.step, self._rate_share)
@@ -150,9 +146,7 @@ class Trainer:
             self.count(work)
         self._pending.add(loss, norm, work.tokens)
         # All ranks act on one clock and one signal, or they would part ways.
-        p.seconds, signal = self.ranks.reduce(
-            [time.perf_counter() - self._started, self._stop.signal], largest=True
-        )
+        p.seconds, signal = self.ranks.reduce([time.perf_counter() - self._started, self._stop.signal], largest=True)
         self.signal = int(signal)
         logging = p.step % s.log_every == 0 or self.finished
         if logging or loss.is_cpu:
@@ -187,9 +181,7 @@ class Trainer:
             else:
                 p.skipped += 1
                 p.skipped_in_a_row += 1
-                log.warning(
-                    f"A step's gradient was not finite, so the step was skipped ({p.skipped} so far)."
-                )
+                log.warning(f"A step's gradient was not finite, so the step was skipped ({p.skipped} so far).")
             if p.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
                 raise self._diverged(f"{MAX_SKIPPED_IN_A_ROW} steps in a row were not finite")
 
@@ -201,6 +193,8 @@ class Trainer:
         if not math.isfinite(results["loss"]):
             raise self._diverged("the validation loss is not finite")
         score = -results["bleu"] if s.best_by == "bleu" else results["loss"]
+        if 0 < p.validated_at <= s.quant_start_step < p.step:  # a float model's scores are no measure for this one
+            p.best, p.scheduled_best, self.schedule.best_loss = math.inf, math.inf, math.inf
         best = score < p.best
         p.validation, p.validated_at, p.best = results, p.step, min(score, p.best)
         if self._validation_scheduled:

@@ -12,15 +12,15 @@ from transept.core.machine import computes_in
 
 
 class _Rule(Optimizer):
+    found_inf: Tensor | None = None  # 1 on the device if this step is to be skipped; only Muon is given one
+
     def __init__(self, groups: Iterable[dict[str, Any]], **defaults: Any) -> None:
         super().__init__(groups, defaults)
 
     def update(self, group: dict[str, Any], parameters: list[Tensor], grads: list[Tensor]) -> None:
         raise NotImplementedError
 
-    def slots(
-        self, parameters: list[Tensor], name: str, dtype: torch.dtype | None = None
-    ) -> Iterator[Tensor]:
+    def slots(self, parameters: list[Tensor], name: str, dtype: torch.dtype | None = None) -> Iterator[Tensor]:
         """Each parameter's state tensor `name`, from zero."""
         for parameter in parameters:
             state = self.state[parameter]
@@ -34,7 +34,8 @@ class _Rule(Optimizer):
         for group in self.param_groups:
             if parameters := [p for p in group["params"] if p.grad is not None]:
                 if group["weight_decay"] and group.get("decoupled", True):
-                    torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+                    taken = 1 if self.found_inf is None else 1 - self.found_inf
+                    torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"] * taken)
                 self.update(group, parameters, [p.grad for p in parameters])
 
 
@@ -55,11 +56,15 @@ class Muon(_Rule):
 
     def update(self, group: dict[str, Any], parameters: list[Tensor], grads: list[Tensor]) -> None:
         velocities = list(self.slots(parameters, "velocity"))
+        skipped = None if self.found_inf is None else self.found_inf.bool()
+        if skipped is not None:
+            grads = [torch.where(skipped, velocity, grad) for velocity, grad in zip(velocities, grads)]
         torch._foreach_lerp_(velocities, grads, 1 - group["momentum"])
         directions = torch._foreach_lerp(grads, velocities, group["momentum"])
         for shape in dict.fromkeys(p.shape for p in parameters):
             members = [i for i, p in enumerate(parameters) if p.shape == shape]
             updates = orthogonalize(torch.stack([directions[i] for i in members]))
+            updates = updates if skipped is None else updates * ~skipped
             rate = group["lr"] * math.sqrt(max(1, shape[0] / shape[1]))
             torch._foreach_add_([parameters[i] for i in members], updates.unbind(), alpha=-rate)
 
@@ -80,9 +85,7 @@ class NarrowAdam(_Rule):
     def update(self, group: dict[str, Any], parameters: list[Tensor], grads: list[Tensor]) -> None:
         group["steps"] = steps = group.get("steps", 0) + 1
         first_decay, second_decay = group["betas"]
-        moments = zip(
-            self.slots(parameters, "mean", torch.bfloat16), self.slots(parameters, "square", torch.bfloat16)
-        )
+        moments = zip(self.slots(parameters, "mean", torch.bfloat16), self.slots(parameters, "square", torch.bfloat16))
         for parameter, grad, (stored_mean, stored_square) in zip(parameters, grads, moments):
             if not group["decoupled"]:
                 grad = grad.add(parameter, alpha=group["weight_decay"])

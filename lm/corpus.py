@@ -60,17 +60,13 @@ def open_corpus(path: Path | None, s: Settings) -> tuple[str, dict[str, Text]]:
     found = {split: split_files(path, split) for split in SPLITS}
     for files in found.values():
         if len(files) > 1:
-            raise UserError(
-                f"Both {files[0]} and {files[1]} could be the same split. Move one away, or name one file."
-            )
+            raise UserError(f"Both {files[0]} and {files[1]} could be the same split. Move one away, or name one file.")
     splits = {split: from_file(files[0], s) for split, files in found.items() if files}
     if not splits:
         raise UserError(f"{path} has no train.txt. Add one, or give -datapath one file, which is then split.")
     if "train" in splits and "valid" not in splits:
         shares = (*s.split_shares[:2], 0.0 if "test" in splits else s.split_shares[2])
-        log.info(
-            f"No validation split: {splits['train'].name} is split {'/'.join(f'{share:g}' for share in shares)}."
-        )
+        log.info(f"No validation split: {splits['train'].name} is split {'/'.join(f'{share:g}' for share in shares)}.")
         splits |= _split(splits["train"], shares, s)
     elif s.split_shares != Settings.split_shares and "split_shares" in s.given:
         log.info(f"{path} has its own splits, so -splitShares does not apply.")
@@ -94,9 +90,7 @@ def from_file(path: Path, s: Settings) -> Text:
         marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         if s.encoding != "utf-8" or next(read_bytes(path), b"").startswith(marks):
             return (block.encode().decode("latin-1") for block in _between_words(read_text(path, s.encoding)))
-        return (
-            block.decode("latin-1") for block in read_bytes(path)
-        )  # as they are, as enwik8's scores require
+        return (block.decode("latin-1") for block in read_bytes(path))  # as they are, as enwik8's scores require
 
     return Text(path.name, blocks, digest(file_digest(path), s.encoding, s.tokenizer == "byte"))
 
@@ -117,6 +111,4 @@ def _split(text: Text, shares: tuple[float, ...], s: Settings) -> dict[str, Text
     borders = [0, *(round(size * total / sum(shares)) for total in itertools.accumulate(shares))]
     parts = zip(SPLITS, shares, itertools.pairwise(borders))
     whole_words = s.tokenizer not in ("byte", "char")
-    return {
-        name: text.part(f"{text.name} ({name})", *ends, whole_words) for name, share, ends in parts if share
-    }
+    return {name: text.part(f"{text.name} ({name})", *ends, whole_words) for name, share, ends in parts if share}

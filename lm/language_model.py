@@ -13,6 +13,7 @@ from transept.core.checkpoint import Checkpoint
 from transept.core.config import load_settings, refuse_idle
 from transept.core.errors import UserError
 from transept.core.inference import load_model, write_integers
+from transept.core.machine import out_of_memory_says
 from transept.core.options import flag
 from transept.core.ranks import Ranks
 from transept.core.settings import Settings
@@ -35,9 +36,7 @@ LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_ro
 
 
 class LanguageModel:
-    def __init__(
-        self, model: Decoder, tokenizer: Tokenizer, settings: Settings, description: str = "fp32"
-    ) -> None:
+    def __init__(self, model: Decoder, tokenizer: Tokenizer, settings: Settings, description: str = "fp32") -> None:
         self.model, self.tokenizer, self.settings, self.description = model, tokenizer, settings, description
         self.device = next(model.parameters()).device
 
@@ -62,14 +61,12 @@ class LanguageModel:
         """`loss`, `bpc`, `perplexity`, `accuracy` and `tokens`. Every token of the text is scored once."""
         if isinstance(text, str):
             text = in_memory(text, self.settings)
-            stream = Stream(
-                np.concatenate(list(encode_blocks(text, self.tokenizer))), sum(map(len, text.blocks())), ""
-            )
+            stream = Stream(np.concatenate(list(encode_blocks(text, self.tokenizer))), sum(map(len, text.blocks())), "")
         else:
             stream = tokenize(text, self.tokenizer)
         if not len(stream):
             raise UserError("The text to score is empty.")
-        with steady_kernels():
+        with steady_kernels(), out_of_memory_says("Lower -batchSize, -context or -memLen."):
             return score_stream(self.model, stream, self.settings, Ranks(self.device), max_batches) | {
                 "mode": self.description
             }
@@ -88,9 +85,7 @@ class LanguageModel:
         """The `tokens` that follow `prompt`: greedily, unless a temperature, `top_k` or `top_p` is given."""
         if tokens < 0 or not 0 <= seed < 1 << 63:
             raise UserError(f"-tokens and -seed take 0 or more, not {tokens} and {seed}.")
-        sampler = Sampler(
-            float(bool(top_k) or top_p < 1) if temperature is None else temperature, top_k, top_p
-        )
+        sampler = Sampler(float(bool(top_k) or top_p < 1) if temperature is None else temperature, top_k, top_p)
         tokenizer, s = self.tokenizer, self.settings
         given = encode_text(tokenizer, unicodedata.normalize("NFC", prompt.encode(errors="replace").decode()))
         specials = tokenizer.reserved if isinstance(tokenizer, ByteTokenizer) else len(SPECIALS)
@@ -107,9 +102,7 @@ class LanguageModel:
 def _with_lengths(stored: Settings, lengths: dict[str, Any]) -> Settings:
     chosen = load_settings(**lengths)
     if refused := sorted(chosen.given - set(LENGTHS)):
-        raise UserError(
-            f"{flag(refused[0])} cannot change after training. These can: {', '.join(map(flag, LENGTHS))}."
-        )
+        raise UserError(f"{flag(refused[0])} cannot change after training. These can: {', '.join(map(flag, LENGTHS))}.")
     changes = {name: getattr(chosen, name) for name in chosen.given}
     if changes.keys() & {"context", "mem_len", "ext_len"}:  # given lengths are taken as they are
         changes = {"context": stored.eval_context or stored.context, "eval_context": 0} | changes

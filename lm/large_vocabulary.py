@@ -40,9 +40,9 @@ class AdaptiveEmbedding(nn.Module):
             places.append(((flat >= start) & (flat < end)).nonzero()[:, 0])
             part = vectors = self.tables[i](flat[places[-1]] - start)
             if str(i) in self.projections:
-                part = (
-                    vectors @ self.projections[str(i)](torch.arange(self.widths[i], device=flat.device))
-                ).to(vectors.dtype)
+                part = (vectors @ self.projections[str(i)](torch.arange(self.widths[i], device=flat.device))).to(
+                    vectors.dtype
+                )
             parts.append(part)
         return torch.cat(parts).index_select(0, torch.cat(places).argsort()).view(*tokens.shape, self.d_model)
 
@@ -70,15 +70,11 @@ class AdaptiveSoftmax(Output):
         for i, (words, (start, end)) in enumerate(zip(tails, self.clusters[1:])):
             rows = ((targets >= start) & (targets < end)).nonzero()[:, 0]
             head_targets[rows] = self.clusters[0][1] + i
-            total = total + projected_cross_entropy(
-                words, self.projections[i + 1](hidden[rows]), targets[rows] - start
-            )
+            total = total + projected_cross_entropy(words, self.projections[i + 1](hidden[rows]), targets[rows] - start)
         return total + projected_cross_entropy(head, hidden, head_targets)
 
     def log_probs(self, hidden: Tensor) -> Tensor:
-        head, *tails = (
-            words(down(hidden)).log_softmax(-1) for words, down in zip(self.words, self.projections)
-        )
+        head, *tails = (words(down(hidden)).log_softmax(-1) for words, down in zip(self.words, self.projections))
         frequent = self.clusters[0][1]
         return torch.cat(
             [head[:, :frequent], *(tail + head[:, frequent + i, None] for i, tail in enumerate(tails))], -1
@@ -107,7 +103,5 @@ class SampledSoftmax(SoftmaxOutput):
         offsets = -expected.log().to(weight.dtype) + (0 if bias is None else bias.index_select(0, words))
         rows, count = weight.index_select(0, words), len(targets)
         true = (hidden * rows[:count]).sum(-1) + offsets[:count]
-        noise = (linear(hidden, rows[count:]) + offsets[count:]).masked_fill(
-            targets[:, None] == drawn, -math.inf
-        )
+        noise = (linear(hidden, rows[count:]) + offsets[count:]).masked_fill(targets[:, None] == drawn, -math.inf)
         return (torch.cat([true[:, None], noise], 1).logsumexp(1) - true).sum()

@@ -37,17 +37,14 @@ class Decoder(Model):
     def attentions(self) -> list[Attention]:
         return [layer.attention for layer in self.stack.each_layer()]
 
-    def forward(
-        self, tokens: Tensor, memory: Memory | None = None, overlap: int = 0
-    ) -> tuple[Tensor, Memory]:
+    def forward(self, tokens: Tensor, memory: Memory | None = None, overlap: int = 0) -> tuple[Tensor, Memory]:
         """tokens [batch, length] → hidden states [batch, length, d_model], and the memory for what follows.
 
         The last `overlap` tokens will be fed again, so they stay out of that memory.
         """
         lengths = [attention.memory_length() for attention in self.attentions()]
         states = [
-            LayerState(memory=memory[i] if memory else None, remember=length > 0)
-            for i, length in enumerate(lengths)
+            LayerState(memory=memory[i] if memory else None, remember=length > 0) for i, length in enumerate(lengths)
         ]
         hidden = self.stack(self.embeddings(tokens), states)
         fresh = max(0, tokens.shape[1] - overlap)

@@ -38,7 +38,7 @@ def with_model_type(settings: Settings, tokens: int, device: torch.device) -> Se
     s = with_recipe(settings, recipe)
     if not s.resume:
         log.info(
-            f"-modelType auto, for {tokens:,} tokens on {device.type}: {s.layers} layers, d={s.d_model}, {s.heads} heads, "
-            f"ff {s.d_ff}, context {s.context}, batches of {s.batch_size} tokens."
+            f"-modelType auto, for {tokens:,} tokens on {device.type}: {s.layers} layers, d={s.d_model}, "
+            f"{s.heads} heads, ff {s.d_ff}, context {s.context}, batches of {s.batch_size} tokens."
         )
     return s

@@ -16,23 +16,21 @@ from transept.lm.streams import Stream
 from transept.lm.windows import covering_batches
 
 MAX_BATCH_TOKENS = 8192
+MAX_BATCH_SCORES = 1 << 28
 
 
 @torch.no_grad()
-def score_stream(
-    model: Decoder, stream: Stream, s: Settings, ranks: Ranks, max_batches: int = 0
-) -> dict[str, Any]:
+def score_stream(model: Decoder, stream: Stream, s: Settings, ranks: Ranks, max_batches: int = 0) -> dict[str, Any]:
     """Targets of `eval_context` tokens. What that takes from `context` goes to the memory, or else to `ext_len`."""
     length = s.eval_context or s.context
     freed = max(0, s.context - length)
     extra = s.ext_len + (0 if model.attentions()[0].memory_length() else freed)
-    rows = max(1, min(s.batch_size, MAX_BATCH_TOKENS) // (length + extra))
+    scores = s.heads * model.attentions()[0].scores_per_query(length + extra)
+    rows = max(1, min(s.batch_size, MAX_BATCH_TOKENS, MAX_BATCH_SCORES // scores) // (length + extra))
     loss, correct, tokens = 0.0, 0, 0
     memory: Memory = []
     with _longer_memory(model, freed):
-        for batch in itertools.islice(
-            covering_batches(stream, length, extra, rows, ranks), max_batches or None
-        ):
+        for batch in itertools.islice(covering_batches(stream, length, extra, rows, ranks), max_batches or None):
             batch = batch.map(lambda x: x.to(ranks.device))
             hidden, memory = model(*batch.inputs, memory, extra)
             losses, hits = model.output.score(batch.pick(hidden), batch.targets)

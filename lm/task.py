@@ -34,23 +34,16 @@ class LanguageTask(Task):
         s, self.ranks = with_task_defaults(settings), ranks
         path = locate_data(s) if text is None else None
         if text is None and path is None:
-            log.info(
-                "No data was given and there is no data/ folder: training on the built-in synthetic sample."
-            )
-        self.label, splits = (
-            open_corpus(path, s) if text is None else ("a text given in Python", split_text(text, s))
-        )
+            log.info("No data was given and there is no data/ folder: training on the built-in synthetic sample.")
+        self.label, splits = open_corpus(path, s) if text is None else ("a text given in Python", split_text(text, s))
         if "train" not in splits:
-            raise UserError(
-                f"{path} has no train.txt. Add one, or give -datapath one file, which is then split."
-            )
+            raise UserError(f"{path} has no train.txt. Add one, or give -datapath one file, which is then split.")
         if path and not s.dataset:
             s = replace(s, datapath=str(path.resolve()))
         self.tokenizers = tokenizers or [text_tokenizer(splits["train"], s)]
         self.train, self.valid = (tokenize(splits[name], self.tokenizers[0]) for name in ("train", "valid"))
-        log.info(
-            f"{self.label}: {len(self.train):,} training and {len(self.valid):,} validation tokens, of {len(self.tokenizers[0]):,} kinds."
-        )
+        counts = f"{len(self.train):,} training and {len(self.valid):,} validation tokens"
+        log.info(f"{self.label}: {counts}, and a vocabulary of {len(self.tokenizers[0]):,}.")
         self.fingerprint = digest(self.train.key, self.valid.key)
         self.settings = s = with_model_type(s, len(self.train), ranks.device)
         with torch.device("meta"):
@@ -73,8 +66,7 @@ class LanguageTask(Task):
         s, starts = self.settings, self.plan.starts(epoch, index)[self.rows]
         extra = min(s.ext_len, index * s.context)
         batches = [
-            window_batch(self.train, part, s.context, extra)
-            for part in np.array_split(starts, min(split, len(starts)))
+            window_batch(self.train, part, s.context, extra) for part in np.array_split(starts, min(split, len(starts)))
         ]
         return Work(batches, self.plan.rows * s.context)
 
@@ -96,10 +88,9 @@ class LanguageTask(Task):
         return hidden
 
     def finish_step(self) -> None:
-        self.memory, self._next = (
-            [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*self._next)],
-            [],
-        )
+        self.memory.clear()  # first, as it can be gigabytes
+        self.memory += [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*self._next)]
+        self._next = []
 
     def validate(self, model: Decoder, max_batches: int) -> dict[str, Any]:
         results = score_stream(model, self.valid, self.settings, self.ranks, max_batches)

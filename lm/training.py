@@ -15,10 +15,6 @@ def train(text: str | None = None, *, config: str | Path | None = None, **settin
 
     `settings` are the flags of `transept train` in snake_case, over the preset or TOML file `config`.
     """
-    if text is not None and (
-        not isinstance(text, str) or settings.get("datapath") or settings.get("dataset")
-    ):
+    if text is not None and (not isinstance(text, str) or settings.get("datapath") or settings.get("dataset")):
         raise UserError("Give the text itself as one string, or a datapath or dataset, but not both.")
-    return run_training(
-        load_settings(config, **{"task": "lm", **settings}), {"lm": partial(LanguageTask, text=text)}
-    )
+    return run_training(load_settings(config, **{"task": "lm", **settings}), {"lm": partial(LanguageTask, text=text)})

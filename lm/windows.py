@@ -45,7 +45,7 @@ class WindowPlan:
         self.rows = min(max(1, s.batch_size // s.context), self.windows)
         if self.rows * s.context != s.batch_size:
             log.info(f"A batch is {self.rows} sequences of {s.context} tokens.")
-        self._drawn = (-1, np.empty(0))
+        self._drawn: tuple[int, np.ndarray] = (-1, np.empty(0))
 
     def __len__(self) -> int:
         return self.windows // self.rows
@@ -66,6 +66,4 @@ def covering_batches(stream: Stream, length: int, extra: int, rows: int, ranks: 
     steps = -(-windows // lanes)
     starts = (np.arange(lanes) * steps * length)[share_of(lanes, ranks.rank, ranks.size)]
     for step in range(steps if len(starts) else 0):
-        yield window_batch(
-            stream, starts + step * length, min(length, len(stream)), min(extra, step * length)
-        )
+        yield window_batch(stream, starts + step * length, min(length, len(stream)), min(extra, step * length))

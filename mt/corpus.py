@@ -63,9 +63,7 @@ class Corpus:
         size = max(1, min(MAX_HELD_OUT, count // 20))
         chosen = random.Random(seed).sample(range(count), 2 * size if test_too else size)
         also = f", and {size:,} for testing," if test_too else ""
-        log.info(
-            f"No validation split: {size:,} of {count:,} pairs are held out for validation{also} by -seed {seed}."
-        )
+        log.info(f"No validation split: {size:,} of {count:,} pairs are held out for validation{also} by -seed {seed}.")
         tests = [self.train.where("test", set(chosen[size:]), True)] if test_too else self.tests
         train, valid = (
             self.train.where(self.train.name, set(chosen), False),
@@ -95,9 +93,9 @@ def open_corpus(path: Path | None, settings: Settings) -> Corpus:
             )
     if not (trains or valids or tests):
         raise no_split(path, "train", settings)
-    return Corpus(
-        path.resolve().name, next(iter(trains), None), next(iter(valids), None), tests
-    ).with_held_out(settings.seed)
+    return Corpus(path.resolve().name, next(iter(trains), None), next(iter(valids), None), tests).with_held_out(
+        settings.seed
+    )
 
 
 def no_split(folder: Path, split: str, s: Settings) -> UserError:
@@ -131,13 +129,9 @@ def read_aligned(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
             yield pair[0].strip(), pair[1].strip()
         else:
             counts[pair[0] is None] += 1
-            unmatched = unmatched or bool(
-                (pair[0] or pair[1] or "").strip()
-            )  # blank lines at the end are harmless
+            unmatched = unmatched or bool((pair[0] or pair[1] or "").strip())  # blank lines at the end are harmless
     if unmatched:
-        raise UserError(
-            f"{source} has {counts[0]} lines but {target} has {counts[1]}. They must match line for line."
-        )
+        raise UserError(f"{source} has {counts[0]} lines but {target} has {counts[1]}. They must match line for line.")
 
 
 def _table(path: Path, s: Settings) -> Split:
@@ -157,17 +151,9 @@ def _find_splits(folder: Path, split: str, s: Settings) -> list[Split]:
         sources, targets = (_by_stem(files, suffix) for suffix in suffixes)
         if sources.keys() & targets.keys() and suffixes[0] != suffixes[1]:
             if s.columns:
-                raise UserError(
-                    f"-columns is for tables, but {folder} has one file a language. Leave it out."
-                )
-            return found + [
-                _aligned(sources[stem], targets[stem], s.encoding) for stem in sources if stem in targets
-            ]
-    if (
-        not found
-        and split != "test"
-        and any(_by_stem(files, lang) for lang in (s.source_lang, s.target_lang))
-    ):
+                raise UserError(f"-columns is for tables, but {folder} has one file a language. Leave it out.")
+            return found + [_aligned(sources[stem], targets[stem], s.encoding) for stem in sources if stem in targets]
+    if not found and split != "test" and any(_by_stem(files, lang) for lang in (s.source_lang, s.target_lang)):
         raise no_split(folder, split, s)
     return found or [_table(path, s) for path in files if re.fullmatch(r"[^.]+\.txt", plain_name(path))]
 

@@ -115,9 +115,7 @@ def _refuse_inexpressible(s: Settings) -> None:
         "a pre-norm stack without its final norm": s.norm == "pre" and not s.final_norm,
     }
     if found := [name for name, present in obstacles.items() if present]:
-        raise UserError(
-            f"CTranslate2 cannot express {' or '.join(found)}. `transept quantize` serves every model."
-        )
+        raise UserError(f"CTranslate2 cannot express {' or '.join(found)}. `transept quantize` serves every model.")
 
 
 def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | None) -> Any:
@@ -141,9 +139,7 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
         weight: Tensor = ours.weight
         if scheme:  # our own integers, so that a model trained for them keeps them
             weight, ranges = quantize_weight(weight, scheme)
-            theirs.weight_scale = (
-                (largest(scheme.weight_bits) / ranges[:, 0]).expand(len(weight)).contiguous().numpy()
-            )
+            theirs.weight_scale = (largest(scheme.weight_bits) / ranges[:, 0]).expand(len(weight)).contiguous().numpy()
         theirs.weight = weight.numpy()
         if getattr(ours, "bias", None) is not None:
             theirs.bias = ours.bias.numpy()

@@ -17,9 +17,7 @@ SOURCE, TARGET = "<source>", "<target>"
 
 
 def _fold(name: str) -> str:
-    return "".join(
-        c for c in unicodedata.normalize("NFD", name.casefold()) if not unicodedata.combining(c)
-    ).strip()
+    return "".join(c for c in unicodedata.normalize("NFD", name.casefold()) if not unicodedata.combining(c)).strip()
 
 
 _CODES = {_fold(name): names.split()[0] for names in _NAMES.split(";") for name in names.split()}

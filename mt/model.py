@@ -38,9 +38,7 @@ class Transformer(Model):
         s = settings
         target_table = token_table(target_vocabulary, s.d_model, s)
         source_table = (
-            target_table
-            if s.tie_embeddings and s.joint_vocab
-            else token_table(source_vocabulary, s.d_model, s)
+            target_table if s.tie_embeddings and s.joint_vocab else token_table(source_vocabulary, s.d_model, s)
         )
         self.source_embeddings = Embeddings(source_table, s)
         self.target_embeddings = Embeddings(target_table, s)
@@ -52,9 +50,7 @@ class Transformer(Model):
 
     def encode(self, source: Tensor, keep: Tensor | None) -> Tensor:
         """source and keep [batch, source length] → [batch, source length, d_model]"""
-        return self.encoder(
-            self.source_embeddings(source), [LayerState(keep=keep) for _ in self.encoder.layers]
-        )
+        return self.encoder(self.source_embeddings(source), [LayerState(keep=keep) for _ in self.encoder.layers])
 
     def forward(self, source: Tensor, keep: Tensor | None, target: Tensor) -> Tensor:
         """target [batch, target length] → hidden states [batch, target length, d_model]"""

@@ -58,8 +58,6 @@ def with_model_type(settings: Settings, pairs: int, device: torch.device, sample
 
 def _auto(pairs: int, device: torch.device, sample: bool) -> dict[str, Any]:
     tiers = _GPU if device.type == "cuda" else _CPU
-    values, budget = (
-        _SAMPLE if sample else next((values, budget) for most, values, budget in tiers if pairs <= most)
-    )
+    values, budget = _SAMPLE if sample else next((values, budget) for most, values, budget in tiers if pairs <= most)
     epochs = max(2, min(60, round(budget / max(1, pairs))))
     return dict(zip(_KEYS, values)) | {"epochs": epochs, "cooldown": 0.4}

@@ -6,24 +6,39 @@ It has gender and number agreement, elision, negation and adjectives on both sid
 import random
 
 # English singular and plural; French singular, plural and gender.
-_BEINGS = """man men homme hommes m; woman women femme femmes f; boy boys garçon garçons m; girl girls fille filles f;
+_BEINGS = """
+man men homme hommes m; woman women femme femmes f; boy boys garçon garçons m; girl girls fille filles f;
 child children enfant enfants m; friend friends ami amis m; neighbour neighbours voisin voisins m;
 actress actresses actrice actrices f; cat cats chat chats m; dog dogs chien chiens m; cow cows vache vaches f;
-bird birds oiseau oiseaux m; horse horses cheval chevaux m; bee bees abeille abeilles f"""
-_THINGS = """book books livre livres m; house houses maison maisons f; car cars voiture voitures f; apple apples pomme pommes f;
-tree trees arbre arbres m; table tables table tables f; chair chairs chaise chaises f; flower flowers fleur fleurs f;
-hat hats chapeau chapeaux m; door doors porte portes f; plate plates assiette assiettes f; bag bags sac sacs m;
-letter letters lettre lettres f; bicycle bicycles vélo vélos m; ball balls balle balles f"""
+bird birds oiseau oiseaux m; horse horses cheval chevaux m; bee bees abeille abeilles f
+"""
+_THINGS = """
+book books livre livres m; house houses maison maisons f; car cars voiture voitures f;
+apple apples pomme pommes f; tree trees arbre arbres m; table tables table tables f;
+chair chairs chaise chaises f; flower flowers fleur fleurs f; hat hats chapeau chapeaux m;
+door doors porte portes f; plate plates assiette assiettes f; bag bags sac sacs m;
+letter letters lettre lettres f; bicycle bicycles vélo vélos m; ball balls balle balles f
+"""
 # English; French masculine, feminine, and their plurals.
-_BEFORE = """small petit petite petits petites; big grand grande grands grandes; pretty joli jolie jolis jolies;
-old vieux vieille vieux vieilles; beautiful beau belle beaux belles; new nouveau nouvelle nouveaux nouvelles"""
-_AFTER = """red rouge rouge rouges rouges; black noir noire noirs noires; white blanc blanche blancs blanches;
-green vert verte verts vertes; blue bleu bleue bleus bleues; grey gris grise gris grises"""
-_MOODS = """happy heureux heureuse heureux heureuses; tired fatigué fatiguée fatigués fatiguées; sad triste triste tristes tristes"""
+_BEFORE = """
+small petit petite petits petites; big grand grande grands grandes; pretty joli jolie jolis jolies;
+old vieux vieille vieux vieilles; beautiful beau belle beaux belles; new nouveau nouvelle nouveaux nouvelles
+"""
+_AFTER = """
+red rouge rouge rouges rouges; black noir noire noirs noires; white blanc blanche blancs blanches;
+green vert verte verts vertes; blue bleu bleue bleus bleues; grey gris grise gris grises
+"""
+_MOODS = """
+happy heureux heureuse heureux heureuses; tired fatigué fatiguée fatigués fatiguées;
+sad triste triste tristes tristes
+"""
 # English plain and third person; French for je, il, nous and ils.
-_VERBS = """see sees vois voit voyons voient; like likes aime aime aimons aiment; find finds trouve trouve trouvons trouvent;
-want wants veux veut voulons veulent; buy buys achète achète achetons achètent; take takes prends prend prenons prennent;
-have has ai a avons ont; draw draws dessine dessine dessinons dessinent; watch watches regarde regarde regardons regardent"""
+_VERBS = """
+see sees vois voit voyons voient; like likes aime aime aimons aiment; find finds trouve trouve trouvons trouvent;
+want wants veux veut voulons veulent; buy buys achète achète achetons achètent;
+take takes prends prend prenons prennent; have has ai a avons ont;
+draw draws dessine dessine dessinons dessinent; watch watches regarde regarde regardons regardent
+"""
 _PRONOUNS = (("I", "je", 0), ("he", "il", 1), ("she", "elle", 1), ("we", "nous", 2))
 _PLACES = (
     ("in the garden", "dans le jardin"),
@@ -60,9 +75,7 @@ def _join(word: str, rest: str) -> str:
     return f"{word[:-1]}'{rest}" if elides else f"{word} {rest}"
 
 
-def _noun_phrase(
-    chance: random.Random, nouns: str, after: str, negated: bool = False
-) -> tuple[str, str, int]:
+def _noun_phrase(chance: random.Random, nouns: str, after: str, negated: bool = False) -> tuple[str, str, int]:
     """English, French, and the form that agrees with it: masculine 0 or feminine 1, plus 2 if plural."""
     entry, plural = _pick(chance, nouns), chance.random() < 0.4
     english, french, form = entry[plural], entry[2 + plural], (entry[4] == "f") + 2 * plural
@@ -71,9 +84,7 @@ def _noun_phrase(
         english, french = f"{word} {english}", f"{french} {forms[form]}"
     if chance.random() < 0.35:
         word, *forms = _pick(chance, _BEFORE)
-        adjective = (
-            _BEFORE_VOWEL.get(forms[0], forms[0]) if form == 0 and _opens_with_vowel(french) else forms[form]
-        )
+        adjective = _BEFORE_VOWEL.get(forms[0], forms[0]) if form == 0 and _opens_with_vowel(french) else forms[form]
         english, french = f"{word} {english}", f"{adjective} {french}"
     vowel = _opens_with_vowel(french)
     determiners = [
@@ -105,9 +116,7 @@ def _sentence(chance: random.Random) -> tuple[str, str]:
         if kind < 0.45:
             subject, sujet, person = chance.choice(_PRONOUNS)
         plain, third, *forms = _pick(chance, _VERBS)
-        verb = (
-            f"{'does' if person == 1 else 'do'} not {plain}" if negated else third if person == 1 else plain
-        )
+        verb = f"{'does' if person == 1 else 'do'} not {plain}" if negated else third if person == 1 else plain
         verbe = forms[person]
         rest, reste, _ = _noun_phrase(chance, *chance.choice([(_BEINGS, _MOODS), (_THINGS, _AFTER)]), negated)
         if chance.random() < 0.3:

@@ -22,9 +22,7 @@ class Rules:
 
     def apply(self, scores: Tensor, step: int, last: Tensor, sentences: Tensor) -> None:
         """Rule out, in scores [hypotheses, vocabulary], what may not follow each hypothesis's `last` token."""
-        wanted = (
-            self.prefixes[sentences, step] if step < self.prefixes.shape[1] else torch.full_like(last, BLANK)
-        )
+        wanted = self.prefixes[sentences, step] if step < self.prefixes.shape[1] else torch.full_like(last, BLANK)
         wanted.masked_fill_(self.limits[sentences] <= step, EOS)
         forced = (wanted != BLANK).nonzero()[:, 0]
         kept = scores[forced, wanted[forced]]
@@ -64,9 +62,7 @@ def greedy(model: Transformer, source: Tensor, keep: Tensor | None, rules: Rules
 
 
 def _argmax(logits: Tensor) -> Tensor:
-    return (
-        torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
-    )  # NumPy's is vectorised
+    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)  # NumPy's is vectorised
 
 
 def beam_search(
@@ -89,9 +85,7 @@ def beam_search(
             # At most `beam` candidates end here, so twice as many always leave enough that go on.
             scores, choices = totals.topk(min(2 * beam, totals.shape[1]))
             tokens = choices % vocabulary
-            parents = (
-                choices // vocabulary + width * torch.arange(len(sentences), device=source.device)[:, None]
-            )
+            parents = choices // vocabulary + width * torch.arange(len(sentences), device=source.device)[:, None]
             ending = ((tokens == EOS) & scores.isfinite())[:, :beam].nonzero(as_tuple=True)
             for sentence, score, text in zip(
                 sentences[ending[0]].tolist(), scores[ending].tolist(), said[parents[ending], 1:].tolist()
@@ -99,9 +93,7 @@ def beam_search(
                 found[sentence].append((score / (step + 1) ** length_penalty, text))
             scores, going_on = scores.masked_fill(tokens == EOS, -math.inf).topk(min(beam, scores.shape[1]))
             leaders = (scores[:, 0] / (step + 1) ** length_penalty).tolist()
-            open_rows = [
-                row for row, s in enumerate(sentences.tolist()) if not _settled(found[s], leaders[row], beam)
-            ]
+            open_rows = [row for row, s in enumerate(sentences.tolist()) if not _settled(found[s], leaders[row], beam)]
             if not open_rows:
                 break
             rows = torch.tensor(open_rows, device=source.device)

@@ -97,9 +97,7 @@ def _row_pairs(path: Path, rows: Iterator[Row], settings: Settings) -> Iterator[
     if settings.columns and all(column.isdecimal() for column in settings.columns):
         columns = int(settings.columns[0]) - 1, int(settings.columns[1]) - 1
         if not (0 <= min(columns) <= max(columns) < width):
-            raise UserError(
-                f"{path} has columns 1 to {width}, so -columns {' '.join(settings.columns)} does not fit."
-            )
+            raise UserError(f"{path} has columns 1 to {width}, so -columns {' '.join(settings.columns)} does not fit.")
     source, target = columns or _text_columns(path, [cells for cells in body if len(cells) == width])
     for number, cells in itertools.chain(head[start:], rows):
         if len(cells) > width and not all(map(_CREDIT.search, cells[width:])):
@@ -112,9 +110,7 @@ def _row_pairs(path: Path, rows: Iterator[Row], settings: Settings) -> Iterator[
             yield cells[source], cells[target]
 
 
-def _find_header(
-    path: Path, head: list[Row], settings: Settings
-) -> tuple[int, list[str], tuple[int, int] | None]:
+def _find_header(path: Path, head: list[Row], settings: Settings) -> tuple[int, list[str], tuple[int, int] | None]:
     """Where the data starts, the header if there is one, and the two columns that it names."""
     wide = [index for index, (_, cells) in enumerate(head) if len(cells) > 1]
     if not wide:
@@ -136,9 +132,7 @@ def _find_header(
 def _named_columns(labels: list[str], settings: Settings) -> tuple[int, int] | None:
     named = settings.columns and not all(column.isdecimal() for column in settings.columns)
     names, sides = (
-        (settings.columns, ("", ""))
-        if named
-        else ((settings.source_lang, settings.target_lang), (SOURCE, TARGET))
+        (settings.columns, ("", "")) if named else ((settings.source_lang, settings.target_lang), (SOURCE, TARGET))
     )
     source, target = (find_column(labels, name, side) for name, side in zip(names, sides))
     return None if source is None or target is None or source == target else (source, target)
@@ -165,9 +159,7 @@ def _text_columns(path: Path, rows: list[list[str]]) -> tuple[int, int]:
         if len(kept) > 2:
             kept = [index for index in kept if not is_other(columns[index])]
     if len(kept) != 2:
-        raise UserError(
-            f"{path} has {len(columns)} columns, and it is unclear which two are the pair. {_NAME_COLUMNS}"
-        )
+        raise UserError(f"{path} has {len(columns)} columns, and it is unclear which two are the pair. {_NAME_COLUMNS}")
     return kept[0], kept[1]
 
 
@@ -179,9 +171,7 @@ def _json_pairs(path: Path, lines: Iterable[str], settings: Settings) -> Iterato
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise UserError(
-                f"{path}, line {number}: not JSON ({error}). JSON Lines has one object a line."
-            ) from None
+            raise UserError(f"{path}, line {number}: not JSON ({error}). JSON Lines has one object a line.") from None
         if isinstance(record, dict) and isinstance(record.get("translation"), dict):
             record = record["translation"]
         if isinstance(record, dict):
@@ -190,9 +180,7 @@ def _json_pairs(path: Path, lines: Iterable[str], settings: Settings) -> Iterato
             if columns is None:
                 raise _not_named(f"{path}, line {number}: the object", list(labels), settings)
             record = [record[labels[column]] for column in columns]
-        if not (
-            isinstance(record, list) and len(record) == 2 and all(isinstance(x, str | None) for x in record)
-        ):
+        if not (isinstance(record, list) and len(record) == 2 and all(isinstance(x, str | None) for x in record)):
             raise UserError(f"{path}, line {number}: expected a source text and a target text.")
         yield (
             clean_text(record[0] or "", f"{path}, line {number}"),

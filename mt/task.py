@@ -39,15 +39,13 @@ class TranslationTask(Task):
         sample = pairs is None and path is None
         if sample:
             log.info(
-                "No data was given and there is no data/ folder: training on the built-in synthetic English-French sample."
+                "No data was given, and there is no data/: training on the built-in synthetic English-French sample."
             )
         if pairs is None:
             corpus = open_corpus(path, settings)
         else:
             valid = None if valid_pairs is None else in_memory(valid_pairs, "valid")
-            corpus = Corpus("pairs given in Python", in_memory(pairs, "train"), valid).with_held_out(
-                settings.seed
-            )
+            corpus = Corpus("pairs given in Python", in_memory(pairs, "train"), valid).with_held_out(settings.seed)
         if path and not settings.dataset:
             settings = replace(settings, datapath=str(path.resolve()))
             if not corpus.train:
@@ -76,16 +74,12 @@ class TranslationTask(Task):
         ours = rows[share_of(len(rows), self.ranks.rank, self.ranks.size)]
         if not len(ours):  # a rank with no sentence still takes part in the exchange, with a zero gradient
             return Work([collate(self.train, rows[:1], scored=False)], tokens)
-        return Work(
-            [collate(self.train, part) for part in np.array_split(ours, min(split, len(ours)))], tokens
-        )
+        return Work([collate(self.train, part) for part in np.array_split(ours, min(split, len(ours)))], tokens)
 
     def validate(self, model: Transformer, max_batches: int) -> dict[str, Any]:
         # Batches are sorted by length, so a capped validation takes them from all over.
         count = min(max_batches or len(self.valid_plan), len(self.valid_plan))
-        chosen = [
-            self.valid_plan.in_order((2 * i + 1) * len(self.valid_plan) // (2 * count)) for i in range(count)
-        ]
+        chosen = [self.valid_plan.in_order((2 * i + 1) * len(self.valid_plan) // (2 * count)) for i in range(count)]
         loss, correct, tokens, pairs = 0.0, 0, 0, []
         for rows in chosen[self.ranks.rank :: self.ranks.size]:
             batch = collate(self.valid, rows).map(lambda x: x.to(self.ranks.device))
@@ -96,13 +90,9 @@ class TranslationTask(Task):
                 tokens + len(hits),
             )
             pairs += [self.valid_texts[row] for row in rows]
-        translations = Translator(model, self.tokenizers, self.settings).translate(
-            [source for source, _ in pairs]
-        )
+        translations = Translator(model, self.tokenizers, self.settings).translate([source for source, _ in pairs])
         scored = [
-            (text, pair[1])
-            for share in self.ranks.gather(list(zip(translations, pairs)))
-            for text, pair in share
+            (text, pair[1]) for share in self.ranks.gather(list(zip(translations, pairs))) for text, pair in share
         ]
         bleu = corpus_bleu(
             [text for text, _ in scored], [reference for _, reference in scored], self.settings.target_lang
@@ -117,7 +107,5 @@ class TranslationTask(Task):
 
     def samples(self, model: Transformer) -> list[dict[str, str]]:
         pairs = self.valid_texts[:5]
-        translations = Translator(model, self.tokenizers, self.settings).translate(
-            [source for source, _ in pairs]
-        )
+        translations = Translator(model, self.tokenizers, self.settings).translate([source for source, _ in pairs])
         return [{"source": s, "reference": r, "translation": t} for (s, r), t in zip(pairs, translations)]

@@ -30,7 +30,7 @@ MAX_CHARACTERS_A_TOKEN = 64  # a line longer than this allows is over-long, and 
 def corpus_tokenizers(train: Split, s: Settings) -> list[Tokenizer]:
     """The source's tokenizer and the target's."""
     if s.tokenizer == "byte" or s.tokenizer not in KINDS:
-        if "vocab_size" in s.given or not s.joint_vocab:
+        if s.vocab_size or not s.joint_vocab:
             raise UserError(
                 f"-tokenizer {s.tokenizer} has its own, joint vocabulary. Leave out -vocabSize and -jointVocab."
             )
@@ -42,20 +42,13 @@ def corpus_tokenizers(train: Split, s: Settings) -> list[Tokenizer]:
         if not pairs:
             raise UserError(f"{train.name} has no pair with text on both sides.")
         texts = [
-            (language, [pair[side] for pair in pairs])
-            for side, language in enumerate((s.source_lang, s.target_lang))
+            (language, [pair[side] for pair in pairs]) for side, language in enumerate((s.source_lang, s.target_lang))
         ]
         groups = [texts] if s.joint_vocab else [texts[:1], texts[1:]]
-        return [
-            tokenizer.state
-            for group in groups
-            for tokenizer in learn_tokenizers(s.tokenizer, group, s.vocab_size)
-        ]
+        return [tokenizer.state for group in groups for tokenizer in learn_tokenizers(s.tokenizer, group, s.vocab_size)]
 
     how = (s.tokenizer, s.vocab_size, s.joint_vocab, s.source_lang, s.target_lang)
-    tokenizers = [
-        restore_tokenizer(state) for state in cached_value(digest("tokenizers", train.key, how), learn)
-    ]
+    tokenizers = [restore_tokenizer(state) for state in cached_value(digest("tokenizers", train.key, how), learn)]
     if (size := min(map(len, tokenizers))) < s.vocab_size and s.tokenizer != "char":
         log.info(f"The corpus fills a vocabulary of {size:,}, smaller than the {s.vocab_size:,} asked for.")
     return tokenizers
@@ -106,9 +99,7 @@ def _encode(split: Split, tokenizers: list[Tokenizer], max_length: int, folder: 
     with progress("Tokenizing", total=split.count, unit=" pairs", unit_scale=True) as bar:
         while block := list(itertools.islice(pairs, 8192)):
             sides = [
-                tokenizer.encode(
-                    [text if len(text) <= MAX_CHARACTERS_A_TOKEN * max_length else "" for text in texts]
-                )
+                tokenizer.encode([text if len(text) <= MAX_CHARACTERS_A_TOKEN * max_length else "" for text in texts])
                 for tokenizer, texts in zip(tokenizers, zip(*block))
             ]
             lengths = np.array([[len(tokens) for tokens in side] for side in sides])

@@ -14,6 +14,7 @@ from transept.core.attention.kernels import steady_kernels
 from transept.core.checkpoint import Checkpoint
 from transept.core.errors import UserError
 from transept.core.inference import load_model
+from transept.core.machine import out_of_memory_says
 from transept.core.settings import Settings
 from transept.core.tokenizers import BLANK, BOS, EOS, UNK, Tokenizer
 from transept.core.words import split_sentences
@@ -77,10 +78,7 @@ class Translator:
 
         `batch_size` is in source tokens; 0 suits the device.
         """
-        return [
-            best.text
-            for best, *_ in self._search(lines, beam, length_penalty, batch_size, prefixes, scored=False)
-        ]
+        return [best.text for best, *_ in self._search(lines, beam, length_penalty, batch_size, prefixes, scored=False)]
 
     def n_best(
         self,
@@ -96,14 +94,11 @@ class Translator:
         if n < 1:
             raise UserError(f"-nBest takes 1 or more, not {n}.")
         return [
-            found[:n]
-            for found in self._search(lines, max(n, beam), length_penalty, batch_size, prefixes, scored=True)
+            found[:n] for found in self._search(lines, max(n, beam), length_penalty, batch_size, prefixes, scored=True)
         ]
 
     @torch.inference_mode()
-    def score(
-        self, sources: Iterable[str], targets: Iterable[str], *, batch_size: int = 0
-    ) -> list[tuple[float, int]]:
+    def score(self, sources: Iterable[str], targets: Iterable[str], *, batch_size: int = 0) -> list[tuple[float, int]]:
         """For each given translation: its log-probability, and its number of tokens with the end marker."""
         lefts, rights = (
             self.source_tokenizer.encode(_lines(sources)),
@@ -123,9 +118,7 @@ class Translator:
             target = self._tensor([[BOS, *segment.prefix, EOS] for segment in group])
             real = target[:, 1:] != BLANK
             with steady_kernels():
-                losses, _ = self.model.output.score(
-                    self.model(source, keep, target[:, :-1])[real], target[:, 1:][real]
-                )
+                losses, _ = self.model.output.score(self.model(source, keep, target[:, :-1])[real], target[:, 1:][real])
             for segment, own in zip(group, losses.split(real.sum(1).tolist())):
                 scores[segment.line] = (-float(own.sum()), len(own))
         return scores
@@ -141,13 +134,11 @@ class Translator:
         scored: bool,
     ) -> list[list[Hypothesis]]:
         if not 1 <= beam <= 1000 or not abs(penalty) <= 10:
-            raise UserError(
-                f"-beam is from 1 to 1000 and -lengthPenalty from -10 to 10, not {beam} and {penalty}."
-            )
+            raise UserError(f"-beam is from 1 to 1000 and -lengthPenalty from -10 to 10, not {beam} and {penalty}.")
         texts = _lines(lines)
         segments = list(self._segments(texts, [""] * len(texts) if prefixes is None else _lines(prefixes)))
         found: dict[int, list[tuple[float, list[int]]]] = {}
-        with steady_kernels():
+        with steady_kernels(), out_of_memory_says("Lower -batchSize or -beam, or use -mode int8."):
             for group, source, keep in self._batches(segments, batch_size, beam):
                 rules = self._rules(group)
                 if beam > 1 or scored:
@@ -175,14 +166,10 @@ class Translator:
         encoded = zip(self.source_tokenizer.encode(texts), self.target_tokenizer.encode(prefixes))
         for line, (tokens, prefix) in enumerate(encoded):
             if len(prefix) >= longest:
-                raise UserError(
-                    f"The prefix of line {line + 1} fills the model's {longest} tokens. Shorten it."
-                )
+                raise UserError(f"The prefix of line {line + 1} fills the model's {longest} tokens. Shorten it.")
             sentences = [tokens]
             if len(tokens) > longest:
-                sentences = self.source_tokenizer.encode(
-                    split_sentences(texts[line], self.settings.source_lang)
-                )
+                sentences = self.source_tokenizer.encode(split_sentences(texts[line], self.settings.source_lang))
             for sentence in sentences:
                 for start in range(0, len(sentence), longest):
                     yield _Segment(line, sentence[start : start + longest], prefix)
@@ -197,33 +184,23 @@ class Translator:
         if batch_size < 0:
             raise UserError(f"-batchSize takes 0 or more, not {batch_size}.")
         tokens = batch_size or (4096 if self.device.type == "cpu" else 32768)
-        for length, alike in itertools.groupby(
-            sorted(segments, key=lambda segment: len(segment.tokens)), width
-        ):
+        for length, alike in itertools.groupby(sorted(segments, key=lambda segment: len(segment.tokens)), width):
             group = list(alike)
             count = -(-len(group) // max(1, tokens // (length * beam)))
-            for part in (
-                group[len(group) * i // count : len(group) * (i + 1) // count] for i in range(count)
-            ):
+            for part in (group[len(group) * i // count : len(group) * (i + 1) // count] for i in range(count)):
                 source = self._tensor([[*segment.tokens, EOS] for segment in part], length)
                 yield part, source, source != BLANK
 
     def _tensor(self, rows: list[list[int]], length: int = 0) -> Tensor:
         length = length or max(map(len, rows))
-        return torch.tensor(
-            [row + [BLANK] * (length - len(row)) for row in rows], dtype=torch.long, device=self.device
-        )
+        return torch.tensor([row + [BLANK] * (length - len(row)) for row in rows], dtype=torch.long, device=self.device)
 
     def _rules(self, group: list[_Segment]) -> Rules:
         limits = [min(2 * len(s.tokens) + 10 + len(s.prefix), self.settings.max_length) for s in group]
         # A tokenizer that can spell anything never needs its unknown token.
         banned = [BLANK, BOS] + [UNK] * (self.target_tokenizer.kind in ("subword", "byte"))
-        limit_tensor, banned_tensor = (
-            torch.tensor(values, device=self.device) for values in (limits, banned)
-        )
-        return Rules(
-            limit_tensor, self._tensor([segment.prefix for segment in group]), self._silent, banned_tensor
-        )
+        limit_tensor, banned_tensor = (torch.tensor(values, device=self.device) for values in (limits, banned))
+        return Rules(limit_tensor, self._tensor([segment.prefix for segment in group]), self._silent, banned_tensor)
 
     @cached_property
     def _silent(self) -> Tensor:
@@ -232,8 +209,7 @@ class Translator:
 
         tokenizer = self.target_tokenizer
         silent = [
-            may_be_silent(piece) and not tokenizer.decode([i]).strip()
-            for i, piece in enumerate(tokenizer.pieces)
+            may_be_silent(piece) and not tokenizer.decode([i]).strip() for i, piece in enumerate(tokenizer.pieces)
         ]
         return torch.tensor(silent, device=self.device)
 

@@ -26,16 +26,14 @@ def run_variant(name: str, command: Sequence[str], folder: Path) -> dict[str, An
             last = line.strip() or last
     if process.returncode:
         starved = process.returncode == -signal.SIGKILL or any(
-            sign in last.lower() for sign in ("out of memory", "gib are free", "allocate memory")
+            sign in last.lower() for sign in ("out of memory", "gib are free", "allocate memory", "sigkill")
         )
         return {"name": name, "failure": "out of memory" if starved else "failed", "message": last}
     summary, report = json.loads((folder / "summary.json").read_bytes()), open_report(folder)
     row = {"name": name, "folder": str(folder)} | {
         key: summary[key] for key in ("parameters", "steps", "peakMemoryBytes", "tokensPerSecond")
     }
-    row |= {
-        key: report[key] for key in ("stepSeconds", "phases", "tokensPerSecond", "memory") if key in report
-    }
+    row |= {key: report[key] for key in ("stepSeconds", "phases", "tokensPerSecond", "memory") if key in report}
     return row | {key: value for key, value in summary["validation"].items() if key in _METRICS}
 
 
@@ -56,9 +54,7 @@ def comparison_table(rows: list[dict[str, Any]]) -> Table:
     def cells(row: dict[str, Any]) -> list[str]:
         if "failure" in row:
             return [row["name"], row["failure"]] + [""] * (len(header) - 2)
-        times = [
-            duration(seconds) for seconds in (row["stepSeconds"], *(row["phases"][phase] for phase in PHASES))
-        ]
+        times = [duration(seconds) for seconds in (row["stepSeconds"], *(row["phases"][phase] for phase in PHASES))]
         held = (
             [size(row["memory"]["peakBytes"]), size(row["memory"]["largest"]["activations"])]
             if "memory" in row

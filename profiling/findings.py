@@ -10,9 +10,7 @@ Finding = tuple[float, str, str]  # a rough share of the step that is at stake, 
 
 def find(report: dict[str, Any]) -> list[dict[str, str]]:
     """The findings, most at stake first."""
-    found = sorted(
-        [*_phases(report), *_arithmetic(report), *_memory(report), *_devices(report)], reverse=True
-    )
+    found = sorted([*_phases(report), *_arithmetic(report), *_memory(report), *_devices(report)], reverse=True)
     return [{"finding": finding, "try": remedy} for _, finding, remedy in found[:SHOWN]]
 
 
@@ -72,9 +70,7 @@ def _memory(report: dict[str, Any]) -> Iterator[Finding]:
     memory = report.get("memory")
     if not memory or memory["peakBytes"] < GIB:
         return
-    activations, optimizer = (
-        memory["atPeak"][kind] / memory["peakBytes"] for kind in ("activations", "optimizer")
-    )
+    activations, optimizer = (memory["atPeak"][kind] / memory["peakBytes"] for kind in ("activations", "optimizer"))
     settings = report["settings"]
     if activations > 0.6 and not (settings["recompute"] or settings["reversible"]):
         yield (

@@ -14,9 +14,7 @@ def _flops(name: str, args: Any, result: Any) -> int:
         return 2 * result.numel() * args[0].shape[-1]
     if name in ("addmm", "baddbmm"):
         return 2 * result.numel() * args[1].shape[-1]
-    if name.startswith(
-        "_scaled_dot_product_"
-    ):  # fused attention, counted as its plain form: 2 products, and 4 back
+    if name.startswith("_scaled_dot_product_"):  # fused attention, counted as its plain form: 2 products, and 4 back
         backward = "backward" in name
         q, k = args[backward], args[backward + 1]
         return (8 if backward else 4) * q.numel() * k.shape[-2]
@@ -32,9 +30,7 @@ class FlopCounter(TorchDispatchMode):
         return result
 
 
-def product_rate(
-    device: torch.device, dtype: torch.dtype, product: Callable[[Tensor, Tensor], Tensor]
-) -> float:
+def product_rate(device: torch.device, dtype: torch.dtype, product: Callable[[Tensor, Tensor], Tensor]) -> float:
     """The best FLOP/s of square products, which grow until one takes 10 ms."""
     best, side, seconds = 0.0, 128, 0.0
     while seconds < 0.01 and side < 8192:

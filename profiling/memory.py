@@ -28,9 +28,7 @@ class MemoryTracker(TorchDispatchMode):
         super().__init__()
         self._parameters, self._optimizer_state, self._phase = parameters, optimizer_state, phase
         self._device = parameters[0].device
-        self._live: dict[
-            int, tuple[int, Any]
-        ] = {}  # a storage's identity → its number, and the watch on its end
+        self._live: dict[int, tuple[int, Any]] = {}  # a storage's identity → its number, and the watch on its end
         self._kinds: list[int] = []
         self._events: list[tuple[int, int, str]] = []  # a storage's number, bytes gained, the phase
         self._label_known()
@@ -82,9 +80,7 @@ class MemoryTracker(TorchDispatchMode):
             changes[row, self._kinds[number]] = size
         levels = changes.cumsum(0)
         totals = levels.sum(1)
-        stretches = np.array_split(
-            np.arange(self._first, len(levels)), min(CURVE_POINTS, len(levels) - self._first)
-        )
+        stretches = np.array_split(np.arange(self._first, len(levels)), min(CURVE_POINTS, len(levels) - self._first))
         rows = [int(stretch[totals[stretch].argmax()]) for stretch in stretches]
         return {
             "curve": {kind: levels[rows, column].tolist() for column, kind in enumerate(KINDS)},

@@ -23,7 +23,7 @@ class _OnBackward(torch.autograd.Function):
 
 
 def annotate(module: nn.Module, method: str, name: str) -> None:
-    """The method takes a tensor first and returns one; its backward pass runs from the one's gradient to the other's."""
+    """The method takes a tensor first, and returns one. Its backward range lasts between their two gradients."""
     plain = getattr(module, method)
 
     def annotated(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

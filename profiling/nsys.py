@@ -1,6 +1,5 @@
 """Finding and running Nsight Systems."""
 
-import glob
 import os
 import shutil
 import subprocess
@@ -11,10 +10,11 @@ from pathlib import Path
 from transept.profiling.errors import TraceError
 
 CAPTURE_RANGE = "Profiled steps"
+# Under a conda environment, then under the root.
 _PLACES = (
-    "{prefix}/nsight-compute*/host/target-linux-*/nsys",
-    "/usr/local/cuda*/bin/nsys",
-    "/opt/nvidia/nsight-systems*/*/bin/nsys",
+    "nsight-compute*/host/target-linux-*/nsys",
+    "usr/local/cuda*/bin/nsys",
+    "opt/nvidia/nsight-systems*/*/bin/nsys",
 )
 
 
@@ -27,13 +27,8 @@ def find_nsys() -> str:
         if not shutil.which(chosen):
             raise TraceError(f"TRANSEPT_NSYS is {chosen}, which is not a program.")
         return chosen
-    prefixes = [glob.escape(prefix) for prefix in (os.environ.get("CONDA_PREFIX"), sys.prefix) if prefix]
-    installed = (
-        path
-        for place in _PLACES
-        for prefix in prefixes
-        for path in sorted(glob.glob(place.format(prefix=prefix)), reverse=True)
-    )  # noqa: PTH207
+    roots = [Path(root) for root in (os.environ.get("CONDA_PREFIX"), sys.prefix, "/") if root]
+    installed = (str(path) for root in roots for place in _PLACES for path in sorted(root.glob(place), reverse=True))
     if found := shutil.which("nsys") or next(installed, None):
         return found
     raise TraceError(
@@ -44,7 +39,7 @@ def find_nsys() -> str:
 
 
 def record(command: Sequence[str], report: Path, gpu: bool) -> "subprocess.CompletedProcess[str]":
-    """Run `command`, capturing only its CAPTURE_RANGE. CPU sampling stays off: it needs privileges and slows the run."""
+    """Run `command`, capturing only its CAPTURE_RANGE. CPU sampling needs privileges, so it stays off."""
     flags = [
         f"--trace={'cuda,nvtx' if gpu else 'nvtx'}",
         "--sample=none",

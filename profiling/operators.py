@@ -19,6 +19,5 @@ def top_operators(profiler: Any, on_gpu: bool) -> list[dict[str, Any]]:
     total = sum(seconds for *_, seconds in operators) or 1.0
     ranked = sorted(operators, key=lambda operator: -operator[2])[:SHOWN]
     return [
-        {"name": name, "calls": calls, "seconds": seconds, "share": seconds / total}
-        for name, calls, seconds in ranked
+        {"name": name, "calls": calls, "seconds": seconds, "share": seconds / total} for name, calls, seconds in ranked
     ]

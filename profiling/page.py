@@ -25,12 +25,11 @@ def as_html(report: dict[str, Any]) -> str:
     for table in tables(report):
         figure = _memory_figure(report["memory"]) if table.title == "Tensor memory" else ""
         parts.append(f"<h2>{_text(table.title)}</h2>{figure}<section>{_table(table)}</section>")
-    items = "".join(
-        f"<li><b>{_text(f['finding'])}</b> Try {_text(f['try'])}.</li>" for f in report["findings"]
-    )
+    items = "".join(f"<li><b>{_text(f['finding'])}</b> Try {_text(f['try'])}.</li>" for f in report["findings"])
     parts.append("<h2>Findings</h2>" + (f"<ol>{items}</ol>" if items else "<p>Nothing stands out.</p>"))
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Transept profile</title>'
-    return f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>{"".join(parts)}</body></html>\n'
+    head += f"<style>{_STYLE}</style>"
+    return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{"".join(parts)}</body></html>\n'
 
 
 def _text(text: str) -> str:
@@ -40,11 +39,7 @@ def _text(text: str) -> str:
 def _table(table: Table) -> str:
     rows = ["".join(f"<th>{_text(cell)}</th>" for cell in table.header)]
     for cells, share in itertools.zip_longest(table.rows, table.bars):
-        bar = (
-            ""
-            if share is None
-            else f'<td class="bar"><div style="width:{100 * min(1, share):.1f}%"></div></td>'
-        )
+        bar = "" if share is None else f'<td class="bar"><div style="width:{100 * min(1, share):.1f}%"></div></td>'
         rows.append("".join(f"<td>{_text(cell)}</td>" for cell in cells) + bar)
     return (
         f'<table class="{"numbers" if table.header else "facts"}">'
@@ -53,32 +48,30 @@ def _table(table: Table) -> str:
     )
 
 
+def _label(text: str, x: float, y: float, anchor: str) -> str:
+    return f'<text text-anchor="{anchor}" x="{x:.1f}" y="{y:.1f}">{_text(text)}</text>'
+
+
 def _memory_figure(memory: dict[str, Any]) -> str:
     """The four kinds stacked, over the step's allocations and releases."""
     left, top, width, height, count = 80, 30, 800, 200, len(memory["phases"])
     xs = [left + width * i / max(1, count - 1) for i in range(count)]
 
     def points(levels: list[int]) -> list[str]:
-        return [
-            f"{x:.1f},{top + height * (1 - level / memory['peakBytes']):.1f}" for x, level in zip(xs, levels)
-        ]
+        return [f"{x:.1f},{top + height * (1 - level / memory['peakBytes']):.1f}" for x, level in zip(xs, levels)]
 
     shapes, below = [], [0] * count
     for index, (kind, colour) in enumerate(_COLOURS.items()):
         above = [base + level for base, level in zip(below, memory["curve"][kind])]
         shapes.append(f'<polygon fill="{colour}" points="{" ".join(points(above) + points(below)[::-1])}"/>')
         shapes.append(f'<rect fill="{colour}" x="{left + 120 * index}" y="6" width="11" height="11"/>')
-        shapes.append(f'<text x="{left + 120 * index + 16}" y="16">{kind}</text>')
+        shapes.append(_label(kind, left + 120 * index + 16, 16, "start"))
         below = above
     for share in (0, 0.5, 1):
-        shapes.append(
-            f'<text text-anchor="end" x="{left - 6}" y="{top + height * (1 - share) + 4}">{size(share * memory["peakBytes"])}</text>'
-        )
+        shapes.append(_label(size(share * memory["peakBytes"]), left - 6, top + height * (1 - share) + 4, "end"))
     for phase, run in itertools.groupby(zip(memory["phases"], xs), lambda point: point[0]):
         places = [x for _, x in run]
         shapes.append(f'<path stroke="#888" d="M{places[0]:.1f} {top}v{height + 6}"/>')
         if places[-1] - places[0] > 5.5 * len(phase):
-            shapes.append(
-                f'<text text-anchor="middle" x="{(places[0] + places[-1]) / 2:.1f}" y="{top + height + 17}">{_text(phase)}</text>'
-            )
+            shapes.append(_label(phase, (places[0] + places[-1]) / 2, top + height + 17, "middle"))
     return f'<svg role="img" aria-label="Tensor memory through one step" viewBox="0 0 890 256">{"".join(shapes)}</svg>'

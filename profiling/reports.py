@@ -32,9 +32,7 @@ def open_report(path: str | Path) -> dict[str, Any]:
     if head.startswith(b"SQLite format 3"):
         return _completed(read_trace(path))
     if path.suffix.lower() not in (".nsys-rep", ".qdrep"):
-        raise TraceError(
-            f"{path} is not a run's folder, an .nsys-rep file or an Nsight Systems SQLite export."
-        )
+        raise TraceError(f"{path} is not a run's folder, an .nsys-rep file or an Nsight Systems SQLite export.")
     with tempfile.TemporaryDirectory() as scratch:
         export_sqlite(path, Path(scratch) / f"{path.stem}.sqlite")
         return _completed(read_trace(Path(scratch) / f"{path.stem}.sqlite"))
@@ -86,9 +84,7 @@ def _completed(report: dict[str, Any]) -> dict[str, Any]:
     if ranges.keys() >= {"Batch", *PHASES} and ranges["Batch"]["seconds"]:
         steps = ranges["Batch"]["calls"]
         report["stepSeconds"] = ranges["Batch"]["meanSeconds"]
-        report["phases"] = {
-            name: ranges[name]["seconds"] / steps for name in (*PHASES, "All-reduce") if name in ranges
-        }
+        report["phases"] = {name: ranges[name]["seconds"] / steps for name in (*PHASES, "All-reduce") if name in ranges}
     return report | {"findings": find(report)}
 
 

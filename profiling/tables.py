@@ -15,9 +15,7 @@ class Table:
     bars: list[float] = field(default_factory=list)  # each row's share, for the page to draw
 
     def text(self) -> str:
-        rows = [
-            [printable(cell) for cell in row] for row in ([self.header] if self.header else []) + self.rows
-        ]
+        rows = [[printable(cell) for cell in row] for row in ([self.header] if self.header else []) + self.rows]
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = (
             "  ".join(
@@ -53,13 +51,9 @@ def tables(report: dict[str, Any]) -> Iterator[Table]:
         yield Table("Summary", [], facts)
     for rank, tree in enumerate(report.get("trees", [])):
         title = "Time" + (f", rank {rank}" if len(report["trees"]) > 1 else "")
-        yield _tree(
-            title + ("" if report["synchronized"] else " (on the host; -profile waits for the GPU)"), tree
-        )
+        yield _tree(title + ("" if report["synchronized"] else " (on the host; -profile waits for the GPU)"), tree)
     for process in report.get("processes", []):
-        yield _ranges(
-            f"Ranges of process {process['process']}", process["ranges"], bool(report["kernelCount"])
-        )
+        yield _ranges(f"Ranges of process {process['process']}", process["ranges"], bool(report["kernelCount"]))
     if memory := report.get("memory"):
         rows = [[kind, size(memory["atPeak"][kind]), size(most)] for kind, most in memory["largest"].items()]
         yield Table(
@@ -82,10 +76,7 @@ def tables(report: dict[str, Any]) -> Iterator[Table]:
             device["kernelSeconds"],
         )
         if device["copies"]:
-            rows = [
-                [c["name"], f"{c['calls']:,}", duration(c["seconds"]), size(c["bytes"])]
-                for c in device["copies"]
-            ]
+            rows = [[c["name"], f"{c['calls']:,}", duration(c["seconds"]), size(c["bytes"])] for c in device["copies"]]
             yield Table(f"Copies on {where}", ["direction", "calls", "total", "size"], rows)
 
 
@@ -143,9 +134,7 @@ def _ranges(title: str, ranges: list[dict[str, Any]], gpu: bool) -> Table:
         ranges[:SHOWN_ROWS],
         ("seconds", "selfSeconds", "meanSeconds", "maxSeconds", "kernelSeconds")[: 4 + gpu],
     )
-    title += (
-        f" (the longest {len(shown)} of {len(ranges):,}; -json has all)" if len(shown) < len(ranges) else ""
-    )
+    title += f" (the longest {len(shown)} of {len(ranges):,}; -json has all)" if len(shown) < len(ranges) else ""
     rows = [[r["name"][:80], f"{r['calls']:,}", *(duration(r[key]) for key in keys)] for r in shown]
     header = ["range", "calls", "total", "self", "mean", "maximum", "kernels"][: 6 + gpu]
     return Table(title, header, rows, [r["seconds"] / (shown[0]["seconds"] or 1) for r in shown])

@@ -12,13 +12,9 @@ from transept.profiling.ranges import group_name
 
 @dataclass
 class Thread:
-    ranges: list[tuple[int, int, str, bool]] = field(
-        default_factory=list
-    )  # start, end, name, whether it nests
+    ranges: list[tuple[int, int, str, bool]] = field(default_factory=list)  # start, end, name, whether it nests
     launches: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # rising times
-    durations: np.ndarray = field(
-        default_factory=lambda: np.empty(0, np.int64)
-    )  # of the kernels launched then
+    durations: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # of the kernels launched then
 
 
 class _Measured:

@@ -31,9 +31,7 @@ class _Export:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
-        self.tables = {
-            name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
-        }
+        self.tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
         self.strings = dict(self.rows("StringIds", "id, value"))
 
     def rows(self, table: str, columns: str, where: str = "1") -> list[Any]:
@@ -83,9 +81,7 @@ def _summed(export: _Export) -> dict[str, Any]:
         "kernelCount": len(start),
         "kernelSeconds": int((end - start).sum()) / 1e9,
         "ranges": everything,
-        "processes": [
-            {"process": key & 0xFFFFFF, "ranges": ranges} for key, ranges in processes.items() if ranges
-        ],
+        "processes": [{"process": key & 0xFFFFFF, "ranges": ranges} for key, ranges in processes.items() if ranges],
         "kernels": _kernel_totals(export, name, end - start),
         "copies": _copy_totals(copies),
         "devices": _devices(export, np.stack([start, end, process, device, name]), copies, sets),
@@ -161,9 +157,7 @@ def _copy_totals(copies: np.ndarray) -> list[dict[str, Any]]:
     return totals
 
 
-def _devices(
-    export: _Export, kernels: np.ndarray, copies: np.ndarray, sets: np.ndarray
-) -> list[dict[str, Any]]:
+def _devices(export: _Export, kernels: np.ndarray, copies: np.ndarray, sets: np.ndarray) -> list[dict[str, Any]]:
     """Idle is the time between a device's first and last activity in which it ran no kernel, copy or fill."""
     activity, names, devices = (
         np.concatenate([kernels[:4], copies[:4], sets], 1),
@@ -172,9 +166,7 @@ def _devices(
     )
     for process in np.unique(activity[2]).tolist():
         for device in np.unique(activity[3, activity[2] == process]).tolist():
-            own, ran, copied = (
-                x[:, (x[2] == process) & (x[3] == device)] for x in (activity, kernels, copies)
-            )
+            own, ran, copied = (x[:, (x[2] == process) & (x[3] == device)] for x in (activity, kernels, copies))
             busy, window = busy_time(own[0], own[1]), int(own[1].max() - own[0].min())
             devices.append(
                 {

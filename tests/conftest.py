@@ -51,9 +51,7 @@ def translation_run(isolated, tmp_path_factory):
         patch.chdir(folder)
         shape = {"d_model": 64, "d_ff": 128, "encoder_layers": 1, "batch_size": 512}
         recipe = {"optimizer": "muon", "muon_lr": 0.02, "lr": 0.01, "schedule": "linear", "warmup": 20}
-        return mt.train(
-            out_dir=str(folder / "run"), devices="cpu", max_steps=350, valid_every=350, **shape, **recipe
-        )
+        return mt.train(out_dir=str(folder / "run"), devices="cpu", max_steps=350, valid_every=350, **shape, **recipe)
 
 
 @pytest.fixture(scope="session")
@@ -86,6 +84,8 @@ def train_copy():
 
     def train(**settings):
         defaults = {} if "resume" in settings else MICRO | {"tokenizer": "space", "max_steps": 6}
+        if "profile" in settings:
+            del defaults["max_steps"]
         return mt.train(copy_pairs(60), copy_pairs(9, seed=1), **defaults | settings)
 
     return train

@@ -85,25 +85,17 @@ def write_corpus(folder, **splits):
     folder.mkdir(exist_ok=True)
     for split, pairs in splits.items():
         for language, lines in zip(("en", "fr"), zip(*pairs)):
-            (folder / f"{split}.{language}").write_text(
-                "".join(f"{line}\n" for line in lines), encoding="utf-8"
-            )
+            (folder / f"{split}.{language}").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     return folder
 
 
 def flags(**settings):
-    return [
-        word
-        for name, value in settings.items()
-        for word in ("--" + name.replace("_", "-"), *str(value).split())
-    ]
+    return [word for name, value in settings.items() for word in ("--" + name.replace("_", "-"), *str(value).split())]
 
 
 def transept(*arguments, **options):
     """Runs a command in a process of its own."""
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
-    )
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options)
 
 
 def saved(folder, name="last.chkpt"):
@@ -119,9 +111,7 @@ def assert_same_weights(one, other, **tolerance):
 def metrics(folder):
     """The run's records, without their times."""
     records = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
-    return [
-        {key: value for key, value in r.items() if key not in ("seconds", "tokensPerSecond")} for r in records
-    ]
+    return [{key: value for key, value in r.items() if key not in ("seconds", "tokensPerSecond")} for r in records]
 
 
 def stepper_for(device=CPU, pairs=None, **values):

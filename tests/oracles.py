@@ -35,11 +35,7 @@ def lsh_visible(k, rotations, width, causal):
         for i, bucket in enumerate(buckets):
             members = [j for j, other in enumerate(buckets) if other == bucket]
             rank = members.index(i)
-            seen = (
-                members[:rank][-width:]
-                if causal
-                else members[max(0, rank - width // 2) : rank + width // 2 + 1]
-            )
+            seen = members[:rank][-width:] if causal else members[max(0, rank - width // 2) : rank + width // 2 + 1]
             visible[i, [j for j in seen if j != i]] = True
     return visible | torch.diag(~visible.any(1))
 
@@ -80,9 +76,7 @@ def attention_oracle(module, s, x, earlier=0, user_mask=None):
             rows = delta - 1 if causal else delta + s.span_limit
             within = (rows >= 0) & (delta.abs() <= s.span_limit)
             scores = scores + (q[:, None] * module.distance_keys[rows * within]).sum(-1)
-            weight = within * (1 + (module.span[h] * s.span_limit - delta.abs() + 1) / s.span_ramp).clamp(
-                0, 1
-            )
+            weight = within * (1 + (module.span[h] * s.span_limit - delta.abs() + 1) / s.span_ramp).clamp(0, 1)
             if s.persistent_memory:
                 scores = torch.cat([scores, q @ module.persistent_keys[h].T * math.sqrt(s.d_head)], 1)
                 v = torch.cat([v, module.persistent_values[h] * math.sqrt(s.persistent_memory)])
@@ -91,22 +85,14 @@ def attention_oracle(module, s, x, earlier=0, user_mask=None):
             capped = delta.clamp(-s.clamp_len, s.clamp_len) if s.clamp_len else delta
             weight = weight * (delta < s.mem_len) if s.same_length else weight
             if s.attn_type == 0:
-                waves = torch.tensor(
-                    [sinusoid(d, s.d_model) for d in capped.flatten().tolist()], dtype=x.dtype
-                )
+                waves = torch.tensor([sinusoid(d, s.d_model) for d in capped.flatten().tolist()], dtype=x.dtype)
                 r = heads(module.position, waves)[0][:, h].view(length, length, -1)
-                scores = (q + module.content_bias[h]) @ k.T + (
-                    (q + module.position_bias[h])[:, None] * r
-                ).sum(-1)
+                scores = (q + module.content_bias[h]) @ k.T + ((q + module.position_bias[h])[:, None] * r).sum(-1)
             elif s.attn_type == 1:
                 last = s.max_positions - 1
                 rows = capped.clamp(0, last) if causal else capped.clamp(-last, last) + last
-                scores = (q + module.content_bias[h]) @ k.T + (
-                    q[:, None] * module.distance_keys[h][rows]
-                ).sum(-1)
+                scores = (q + module.content_bias[h]) @ k.T + (q[:, None] * module.distance_keys[h][rows]).sum(-1)
                 scores = scores + module.distance_bias[h][rows]
         weights = (scores / math.sqrt(s.d_head)).softmax(-1) * weight
         outputs.append(weights / weights.sum(-1, keepdim=True).clamp_min(1e-100) @ v)
-    return torch.nn.functional.linear(torch.cat(outputs, -1), module.output.weight, module.output.bias)[
-        earlier:
-    ]
+    return torch.nn.functional.linear(torch.cat(outputs, -1), module.output.weight, module.output.bias)[earlier:]

@@ -21,18 +21,13 @@ def build(causal, **values):
 def assert_matches_oracle(s, module, lengths, device="cpu", earlier=0, **oracle):
     x = torch.randn(len(lengths), max(lengths), s.d_model, dtype=torch.float64, requires_grad=True)
     keep = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    expected = torch.cat(
-        [attention_oracle(module, s, row[:n], earlier, **oracle) for row, n in zip(x, lengths)]
-    )
+    expected = torch.cat([attention_oracle(module, s, row[:n], earlier, **oracle) for row, n in zip(x, lengths)])
     ours, moved = copy.deepcopy(module).to(device), x.to(device)
     state = LayerState(keep=None if module.causal or keep.all() else keep.to(device))
     actual = ours(moved[:, earlier:], state, moved[:, :earlier] if earlier else None).cpu()[keep[:, earlier:]]
     torch.testing.assert_close(actual, expected)
     direction = torch.randn_like(expected)
-    grads = [
-        torch.autograd.grad(y, [x, *m.parameters()], direction)
-        for y, m in ((actual, ours), (expected, module))
-    ]
+    grads = [torch.autograd.grad(y, [x, *m.parameters()], direction) for y, m in ((actual, ours), (expected, module))]
     torch.testing.assert_close(*grads, check_device=False)
 
 
@@ -51,18 +46,13 @@ def test_long_inputs_match_the_oracle(name, device):
 @pytest.mark.parametrize(
     "options",
     [
-        *(
-            BACKENDS[name]
-            for name in ("adaptive", "persistent", "relative0", "relative1", "relative2", "relative3")
-        ),
+        *(BACKENDS[name] for name in ("adaptive", "persistent", "relative0", "relative1", "relative2", "relative3")),
         BACKENDS["relative0"] | {"same_length": True, "clamp_len": 3, "d_head": 5},
         BACKENDS["relative1"] | {"max_positions": 6},
     ],
 )
 def test_memory_matches_the_oracle(options, device):
-    assert_matches_oracle(
-        *build(True, task="lm", context=9, mem_len=7, **options), [16, 16], device, earlier=7
-    )
+    assert_matches_oracle(*build(True, task="lm", context=9, mem_len=7, **options), [16, 16], device, earlier=7)
 
 
 @pytest.mark.parametrize("causal", [True, False])

@@ -120,9 +120,7 @@ def test_any_text_gives_pairs_or_a_clear_error(name):
     for _ in range(400):
         try:
             pairs = table(name, "".join(chance.choices(bits, k=chance.randrange(12))))
-            assert all(
-                isinstance(en, str) and isinstance(fr, str) and "\n" not in en + fr for en, fr in pairs
-            )
+            assert all(isinstance(en, str) and isinstance(fr, str) and "\n" not in en + fr for en, fr in pairs)
             outcomes.add(bool(pairs))
         except UserError as error:
             assert name in str(error)
@@ -175,9 +173,7 @@ def test_what_was_skipped_shrunk_and_split_is_reported():
 @pytest.mark.parametrize("seed", range(8))
 def test_every_epoch_holds_every_pair_once_within_the_budget(seed):
     chance = random.Random(seed)
-    texts = [
-        ("s" * chance.randint(1, 30), "t" * chance.randint(1, 30)) for _ in range(chance.randint(1, 400))
-    ]
+    texts = [("s" * chance.randint(1, 30), "t" * chance.randint(1, 30)) for _ in range(chance.randint(1, 400))]
     pairs, budget = tokenize(in_memory(texts, "x"), BYTES, 64), chance.randint(20, 300)
     plan = BatchPlan(pairs, budget, seed)
     epochs = [[plan.shuffled(epoch, index).tolist() for index in range(len(plan))] for epoch in (0, 1, 0)]
@@ -188,9 +184,7 @@ def test_every_epoch_holds_every_pair_once_within_the_budget(seed):
         source, _, shifted = batch.inputs
         assert len(rows) == 1 or max(source.numel(), shifted.numel()) <= budget
         assert [BYTES[0].decode(row) for row in source.tolist()] == [texts[row][0] for row in rows]
-        assert batch.targets.tolist() == [
-            t for row in rows for t in [*BYTES[0].encode([texts[row][1]])[0], EOS]
-        ]
+        assert batch.targets.tolist() == [t for row in rows for t in [*BYTES[0].encode([texts[row][1]])[0], EOS]]
         assert shifted.flatten()[batch.scored].tolist() == [
             t for row in rows for t in [BOS, *BYTES[0].encode([texts[row][1]])[0]]
         ]
@@ -268,9 +262,7 @@ def mirror(monkeypatch, tmp_path):
             pass
 
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in served.items()}
-    monkeypatch.setitem(
-        datasets.DATASETS, "multi30k", replace(datasets.DATASETS["multi30k"], checksums=checksums)
-    )
+    monkeypatch.setitem(datasets.DATASETS, "multi30k", replace(datasets.DATASETS["multi30k"], checksums=checksums))
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         for name, value in (
@@ -292,9 +284,7 @@ def test_a_download_is_checked_cached_and_repaired(mirror):
     assert len(requests) == 3
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"), [(b"c\n", "checksum"), (b"b", "checksum"), (None, "Not Found")]
-)
+@pytest.mark.parametrize(("content", "cause"), [(b"c\n", "checksum"), (b"b", "checksum"), (None, "Not Found")])
 def test_a_failed_download_keeps_nothing_bad(mirror, content, cause):
     mirror[0]["train.fr"] = content
     with pytest.raises(UserError, match=cause):
@@ -305,16 +295,12 @@ def test_a_failed_download_keeps_nothing_bad(mirror, content, cause):
 def test_offline_it_says_where_to_put_the_files(mirror):
     mirror[2].shutdown()
     mirror[2].server_close()
-    with pytest.raises(
-        UserError, match=r"fetch train.en, train.fr from .* and put them in .*datasets/multi30k"
-    ):
+    with pytest.raises(UserError, match=r"fetch train.en, train.fr from .* and put them in .*datasets/multi30k"):
         datasets.fetch("multi30k", "mt")
 
 
 def test_the_published_checksums_are_those_of_the_real_files(real_data):
     for name, dataset in datasets.DATASETS.items():
-        assert {
-            file: cache.file_digest(real_data / name / file) for file in dataset.checksums
-        } == dataset.checksums
+        assert {file: cache.file_digest(real_data / name / file) for file in dataset.checksums} == dataset.checksums
     corpus = open_corpus(real_data / "multi30k", load_settings(target_lang="de"))
     assert [split.count for split in (corpus.train, corpus.valid, *corpus.tests)] == [29_000, 1014, 1000]

@@ -17,7 +17,7 @@ ON_GPU = {"devices": "0"}
     [
         {"train_mode": "none"},
         {"train_mode": "automp", "batch_split": 2},
-        {"train_mode": "automp", "recompute": True},
+        {"train_mode": "automp", "recompute": True, "optimizer": "muon"},
         {"train_mode": "manmp", "weight_bits": 8, "amp_dtype": "bf16", "activation_ranges": "average"},
     ],
     ids=str,

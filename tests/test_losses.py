@@ -13,9 +13,7 @@ from transept.lm.model import Decoder
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)]
-)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
 def test_loss_and_gradients_equal_pytorchs_in_float64(smoothing, bias, dtype, tolerance, device):
     projection = jitter(Linear(12, 37, bias)).to(device)
     hidden, targets = (
@@ -49,9 +47,7 @@ def test_the_full_logits_never_exist():
             return result
 
     with Largest() as largest:
-        projected_cross_entropy(
-            Linear(4, 300), torch.randn(5000, 4), torch.randint(300, (5000,)), 0.1
-        ).backward()
+        projected_cross_entropy(Linear(4, 300), torch.randn(5000, 4), torch.randint(300, (5000,)), 0.1).backward()
     assert 0 < largest.size <= 512 * 300
 
 
@@ -89,14 +85,8 @@ def test_adaptive_softmax_is_pytorchs(options, device):
 def test_sampled_softmax_follows_its_formula():
     output = jitter(Decoder(settings_for(task="lm", sampled_softmax=100_000), 20)).double().output
     chances = [math.log((c + 2) / (c + 1)) / math.log(21) for c in range(20)]
-    assert (output.draw(torch.device("cpu")).bincount() / 100_000).tolist() == pytest.approx(
-        chances, abs=0.005
-    )
+    assert (output.draw(torch.device("cpu")).bincount() / 100_000).tolist() == pytest.approx(chances, abs=0.005)
     hidden, targets, drawn = torch.randn(2, 16, dtype=torch.float64), [3, 7], [0, 3, 0, 11]
     corrected = output.projection(hidden) - torch.tensor(chances, dtype=torch.float64).mul(4).log()
-    expected = sum(
-        -row[[t, *(c for c in drawn if c != t)]].log_softmax(0)[0] for row, t in zip(corrected, targets)
-    )
-    torch.testing.assert_close(
-        output.loss_against(hidden, torch.tensor(targets), torch.tensor(drawn)), expected
-    )
+    expected = sum(-row[[t, *(c for c in drawn if c != t)]].log_softmax(0)[0] for row, t in zip(corrected, targets))
+    torch.testing.assert_close(output.loss_against(hidden, torch.tensor(targets), torch.tensor(drawn)), expected)

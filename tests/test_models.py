@@ -45,9 +45,7 @@ def test_the_transformer_is_pytorchs(norm):
                 layer.feed_forward_norm,
             )
             if cross:
-                their.multihead_attn.in_proj_weight.data = torch.cat(
-                    [cross.query.weight, cross.key_value.weight]
-                )
+                their.multihead_attn.in_proj_weight.data = torch.cat([cross.query.weight, cross.key_value.weight])
                 their.multihead_attn.in_proj_bias.data = torch.cat([cross.query.bias, cross.key_value.bias])
                 their.multihead_attn.out_proj, their.norm2, their.norm3 = (
                     cross.output,
@@ -81,9 +79,7 @@ def test_cached_translation_steps_equal_the_whole_pass(options, device):
     source, keep, target = translation_batch(device)
     expected = model.output.projection(model(source, keep, target)).float()
     decoding = model.start_decoding(source, keep)
-    torch.testing.assert_close(
-        torch.stack([model.decode_step(column, decoding) for column in target.T], 1), expected
-    )
+    torch.testing.assert_close(torch.stack([model.decode_step(column, decoding) for column in target.T], 1), expected)
     alone = model.output.projection(model(source[1:2, :9], None, target[1:2])).float()
     torch.testing.assert_close(alone, expected[1:2])
 
@@ -91,11 +87,7 @@ def test_cached_translation_steps_equal_the_whole_pass(options, device):
 @pytest.mark.parametrize("name", BACKENDS)
 @torch.no_grad()
 def test_cached_generation_equals_the_whole_pass(name, device):
-    model = (
-        jitter(Decoder(settings_for(task="lm", context=40, **BACKENDS[name]), 30))
-        .to(device, torch.float64)
-        .eval()
-    )
+    model = jitter(Decoder(settings_for(task="lm", context=40, **BACKENDS[name]), 30)).to(device, torch.float64).eval()
     tokens = torch.randint(30, (1, 40), device=device)
     expected = model.output.log_probs(model(tokens)[0][0])
     states = [LayerState(cache=KeyValueCache()) for _ in range(2)]
@@ -109,9 +101,7 @@ def test_cached_generation_equals_the_whole_pass(name, device):
 @pytest.mark.parametrize("name", ["relative0", "relative1", "adaptive", "persistent"])
 @pytest.mark.parametrize("norm", ["pre", "post"])
 def test_segments_with_enough_memory_equal_one_piece(name, norm):
-    model = jitter(
-        Decoder(settings_for(task="lm", context=8, mem_len=40, norm=norm, **BACKENDS[name]), 30)
-    ).double()
+    model = jitter(Decoder(settings_for(task="lm", context=8, mem_len=40, norm=norm, **BACKENDS[name]), 30)).double()
     tokens, memory, pieces = torch.randint(30, (2, 37)), [], []
     for segment in tokens.split(8, 1):
         kept = [layer.clone() for layer in memory]
@@ -136,9 +126,7 @@ def gradients(model, inputs, autocast=None):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_reversible_gradients_equal_plain_autograds(name, autocast, device):
-    model = jitter(
-        Transformer(settings_for(reversible=True, dropout=0.2, ff_chunks=2, **BACKENDS[name]), 30, 30)
-    )
+    model = jitter(Transformer(settings_for(reversible=True, dropout=0.2, ff_chunks=2, **BACKENDS[name]), 30, 30))
     model.to(device, torch.float32 if autocast else torch.float64)
     plain = copy.deepcopy(model)
     plain.encoder.rev_threshold = plain.decoder.rev_threshold = 100

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from helpers import metrics, settings_for
+from helpers import metrics, settings_for, stepper_for
 
 from transept.core.defaults import with_schedule
 from transept.core.precision import LossScale
@@ -106,10 +106,22 @@ def test_orthogonalising_evens_out_the_singular_values():
 
 def test_the_loss_scale_halves_to_a_floor_and_doubles_when_clean():
     scale = LossScale()
-    assert sum(scale.back_off() for _ in range(30)) == 16 and scale.value == 1
-    for _ in range(2999):
-        scale.count_clean_step()
-    assert scale.value == 4
+    assert all(scale.retry(False) for _ in range(16)) and scale.value == 1
+    assert not scale.retry(False) and scale.value == 2**16  # a batch that is bad at any scale changes nothing
+    assert scale.retry(False) and not any(scale.retry(True) for _ in range(2999))
+    assert scale.value == 2**17
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_step_skipped_on_the_device_changes_nothing(optimizer, device):
+    stepper = stepper_for(device, optimizer=optimizer, weight_decay=0.1)
+    stepper.step(0, 1.0)
+    optimizers = stepper.optimizers
+    before = [tensor.clone() for tensor in (*optimizers.parameters, *optimizers.tensors())]
+    for parameter in optimizers.parameters:
+        parameter.grad.fill_(math.nan)
+    optimizers.step(1.0, skip=torch.tensor(True, device=device))
+    torch.testing.assert_close([*optimizers.parameters, *optimizers.tensors()], before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -119,8 +131,6 @@ def test_the_loss_scale_halves_to_a_floor_and_doubles_when_clean():
 )
 def test_every_optimizer_lowers_the_loss(options, train_copy):
     first, *_, last = (
-        r["loss"]
-        for r in metrics(train_copy(max_steps=30, log_every=10, **options).folder)
-        if r["split"] == "train"
+        r["loss"] for r in metrics(train_copy(max_steps=30, log_every=10, **options).folder) if r["split"] == "train"
     )
     assert last < first - 0.03

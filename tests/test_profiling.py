@@ -175,9 +175,7 @@ def test_kernels_belong_to_the_range_that_launched_them():
 
 
 def test_peer_threads_keep_their_own_kernels():
-    report = write_trace(
-        [(1, 1, 0, 100, "Work"), (1, 2, 10, 90, "Work")], [(1, 1, 50, 1, 0, 3), (1, 2, 50, 2, 5, 9)]
-    )
+    report = write_trace([(1, 1, 0, 100, "Work"), (1, 2, 10, 90, "Work")], [(1, 1, 50, 1, 0, 3), (1, 2, 50, 2, 5, 9)])
     assert by_name(report)["Work"]["kernelCount"] == 2
 
 
@@ -191,18 +189,13 @@ def test_range_names_stay_text():
 
 
 def test_the_real_gpu_trace(real_data, command):
-    report = json.loads(
-        command("profile", "report", real_data / "nsys/t4-power-iteration.sqlite", "-json")[1]
-    )
+    report = json.loads(command("profile", "report", real_data / "nsys/t4-power-iteration.sqlite", "-json")[1])
     assert (report["kernelCount"], round(report["kernelSeconds"] * 1e9)) == (3689, 1_131_742_684)
     assert (
         by_name(report)["Loop"]["kernelCount"],
         round(by_name(report)["Loop"]["kernelSeconds"] * 1e9),
     ) == (3677, 1_129_090_520)
-    assert (
-        sum(row["calls"] for row in report["ranges"]) == 786
-        and sum(row["calls"] for row in report["copies"]) == 89
-    )
+    assert sum(row["calls"] for row in report["ranges"]) == 786 and sum(row["calls"] for row in report["copies"]) == 89
 
 
 def test_files_that_are_no_traces_get_a_clear_error(command):

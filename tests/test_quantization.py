@@ -50,9 +50,7 @@ def test_fake_quantization_is_pytorchs_with_a_straight_gradient(bits):
     x = torch.randn(9, 40, requires_grad=True)
     for given, ranges in ((None, x.detach().abs().amax(1)), (torch.tensor(1.5), torch.tensor(1.5))):
         ours, expected = fake_quantize(x, bits, given), oracle(x, bits, ranges)
-        assert (ours - expected).abs().max() <= 1.01 * ranges.max() / largest(
-            bits
-        )  # a tie may round either way
+        assert (ours - expected).abs().max() <= 1.01 * ranges.max() / largest(bits)  # a tie may round either way
         assert torch.isclose(ours, expected, atol=1e-6).float().mean() > 0.99
         assert torch.equal(torch.autograd.grad(ours, x, x.detach())[0], x)
     assert torch.equal(fake_quantize(torch.zeros(2, 3), bits), torch.zeros(2, 3))
@@ -66,9 +64,7 @@ def test_fake_quantization_is_pytorchs_with_a_straight_gradient(bits):
 def test_a_layer_trains_and_deploys_the_same_formula(scheme, device):
     layer, x = QuantizedLinear(jitter(Linear(24, 10)), scheme), torch.randn(7, 24)
     weight = layer.weight.detach()
-    weight = oracle(
-        weight, scheme.weight_bits, weight.abs().amax(1) if scheme.per_row else weight.abs().max()
-    )
+    weight = oracle(weight, scheme.weight_bits, weight.abs().amax(1) if scheme.per_row else weight.abs().max())
     expected = oracle(x, scheme.activation_bits, x.abs().amax(1)) @ weight.T + layer.bias.detach()
     if scheme.requantize_outputs:
         expected = oracle(expected, scheme.activation_bits, expected.abs().amax(1))
@@ -90,9 +86,7 @@ def test_every_linear_and_embedding_is_quantized_and_ties_hold():
 
 def test_quantization_starts_at_its_step_and_ranges_settle_then_freeze():
     plain = stepper_for(dropout=0)
-    delayed = stepper_for(
-        dropout=0, train_mode="manmp", weight_bits=2, quant_start_step=2, activation_ranges="average"
-    )
+    delayed = stepper_for(dropout=0, train_mode="manmp", weight_bits=2, quant_start_step=2, activation_ranges="average")
     same = [torch.isclose(plain.step(n, 0.0)[1], delayed.step(n, 0.0)[1]).item() for n in range(3)]
     assert same == [True, True, False]
     quantizer = delayed.model.output.projection.input_quantizer
@@ -200,9 +194,7 @@ def test_the_model_that_ships_is_the_one_that_was_validated(options, train_copy)
     assert saved(".", "small.chkpt")["quantization"]["weightBits"] == options.get("weight_bits", 4)
     translator = mt.Translator.load("small.chkpt", device="cpu")
     scores, counts = zip(*translator.score(*zip(*copy_pairs(9, seed=1))))
-    assert -sum(scores) / sum(counts) == pytest.approx(
-        saved(run.folder, "best.chkpt")["validationLoss"], abs=2e-4
-    )
+    assert -sum(scores) / sum(counts) == pytest.approx(saved(run.folder, "best.chkpt")["validationLoss"], abs=2e-4)
     assert all(translator.translate(["a b", "c"], beam=2))
 
 
@@ -228,9 +220,7 @@ def test_language_models_quantize_too(options):
     lm.quantize(run.folder, "small.chkpt")
     model = lm.LanguageModel.load("small.chkpt", device="cpu")
     result = json.loads(
-        transept(
-            "evaluate", "-trainedModel", "small.chkpt", "-split", "valid", "-json", "-devices", "cpu"
-        ).stdout
+        transept("evaluate", "-trainedModel", "small.chkpt", "-split", "valid", "-json", "-devices", "cpu").stdout
     )
     assert "integer kernel" in model.description and model.generate("The", 5)
     assert result["loss"] == pytest.approx(run.summary["validationLoss"], abs=1e-6)
@@ -252,16 +242,9 @@ def test_the_command_reports_costs_and_sweeps(translation_run, language_run, com
         "-json",
     )
     exact, eight, two = json.loads(out)["models"]
-    assert (
-        status == 0
-        and exact["bleu"] - 1 < eight["bleu"] > two["bleu"]
-        and eight["sameAsFloat"] > two["sameAsFloat"]
-    )
+    assert status == 0 and exact["bleu"] - 1 < eight["bleu"] > two["bleu"] and eight["sameAsFloat"] > two["sameAsFloat"]
     assert Path("sweep/sweep.png").read_bytes().startswith(b"\x89PNG")
-    assert (
-        "same as float"
-        in command("quantize", "-trainedModel", translation_run.folder, "-output", "mt.chkpt")[1]
-    )
+    assert "same as float" in command("quantize", "-trainedModel", translation_run.folder, "-output", "mt.chkpt")[1]
     assert "loss" in command("quantize", "-trainedModel", language_run.folder, "-output", "lm.chkpt")[1]
     assert (
         "would overwrite"
@@ -301,9 +284,7 @@ def test_ctranslate2_runs_the_export_through_its_example(mode, translation_run, 
     ).stdout
     same = [
         a == b
-        for a, b in zip(
-            said.splitlines(), mt.Translator.load(translation_run.folder).translate(SOURCES), strict=True
-        )
+        for a, b in zip(said.splitlines(), mt.Translator.load(translation_run.folder).translate(SOURCES), strict=True)
     ]
     assert sum(same) >= (100 if mode == "full" else 95)
 
@@ -328,9 +309,7 @@ def test_ctranslate2_scores_other_shapes_as_we_do(options, train_copy):
     mt.export_ctranslate2(folder, "out")
     split = list if "tokenizer" in options else str.split
     (theirs,) = ctranslate2.Translator("out").score_batch([split("a b c")], [split("C B")])
-    assert sum(theirs.log_probs) == pytest.approx(
-        mt.Translator.load(folder).score(["a b c"], ["C B"])[0][0], abs=1e-3
-    )
+    assert sum(theirs.log_probs) == pytest.approx(mt.Translator.load(folder).score(["a b c"], ["C B"])[0][0], abs=1e-3)
     assert (
         subprocess.run(
             [sys.executable, "out/example.py"], input=b"a b\n", capture_output=True, check=True

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_weights, copy_pairs
+from helpers import COMMAND, assert_same_weights, copy_pairs
 
 from transept import mt
 from transept.core.config import load_settings, presets, refuse_idle
@@ -15,9 +15,7 @@ from transept.mt.recipes import with_model_type
 
 
 def test_flags_lie_over_the_file_which_lies_over_the_defaults():
-    Path("a.toml").write_text(
-        "dModel = 32\nmax_steps = 9\nattentionDropout = 0.3\nheads = 2\n", encoding="utf-16"
-    )
+    Path("a.toml").write_text("dModel = 32\nmax_steps = 9\nattentionDropout = 0.3\nheads = 2\n", encoding="utf-16")
     s = load_settings("a.toml", heads=8, epochs=2, dropout=0.2)
     assert (s.d_model, s.heads, s.seed) == (32, 8, 1)
     assert (s.epochs, s.max_steps) == (2, 0)
@@ -50,6 +48,10 @@ def test_a_given_limit_lifts_the_default_one():
         ("train -config bad.toml", "Did you mean dModel?"),
         ("train -devices 99", "GPU 99"),
         ("train -dModel 30", "not a multiple"),
+        ("train -positions learned -maxPositions 12", "12 learned positions"),
+        ("train -profile 2 -maxSteps 1", "exclude each other"),
+        ("train -config blocksparse-enwik8 -window 16", "no effect without -layout local"),
+        ("profile compare trainMode=none -- -weightBits 8", "no effect without -trainMode manmp"),
         ("train -reversible -norm post", "-reversible needs -norm pre"),
         ("train -trainMode manmp -ampDtype bf16", "more than 8 bits"),
         ("train -sourceLang it -targetLang en", "No data was given for it to en"),
@@ -68,11 +70,25 @@ def test_a_mistake_exits_2_and_names_its_cause(arguments, cause, command):
     assert not Path("models").exists()
 
 
+def test_another_backend_keeps_a_presets_positions_unless_it_has_its_own():
+    assert load_settings("reformer-transformer", attention="lsh").positions == "learned"
+    assert "positions" not in load_settings("reformer-transformer", attention="relative").given
+
+
 def test_false_means_false():
     assert [load_settings(requantize_outputs=word).requantize_outputs for word in ("False", "true")] == [
         False,
         True,
     ]
+
+
+def test_an_edited_config_has_its_effect(train_copy):
+    config = train_copy(dropout=0.2).folder / "config.toml"
+    config.write_text(
+        config.read_text().replace("\ndropout = 0.2", "\ndropout = 0.5").replace("\nlayers = 1", "\nlayers = 3")
+    )
+    edited = with_model_type(load_settings(config), 60, torch.device("cpu"), False)
+    assert (edited.residual_dropout, edited.encoder_layers, edited.d_head) == (0.5, 3, 8)
 
 
 def test_a_runs_config_repeats_it(train_copy):
@@ -88,7 +104,7 @@ def test_a_runs_config_repeats_it(train_copy):
     ["", "train", "translate", "evaluate", "generate", "quantize", "export", "average", "profile"],
 )
 def test_help_does_not_import_torch(command_name):
-    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); from transept.cli.main import main; main()"
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); " + COMMAND[-1]
     out = subprocess.run(
         [sys.executable, "-c", code, *command_name.split(), "--help"],
         capture_output=True,
@@ -135,11 +151,8 @@ def test_published_parameter_counts(name, vocabulary, expected):
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 def test_auto_grows_with_the_corpus_and_stays_on_noam(kind):
     few, some, many = (
-        with_model_type(load_settings(), pairs, torch.device(kind), False)
-        for pairs in (2000, 29_000, 2_000_000)
+        with_model_type(load_settings(), pairs, torch.device(kind), False) for pairs in (2000, 29_000, 2_000_000)
     )
     assert few.vocab_size < some.vocab_size < many.vocab_size
-    assert (
-        few.epochs > some.epochs > many.epochs and few.dropout > many.dropout and few.d_model < many.d_model
-    )
+    assert few.epochs > some.epochs > many.epochs and few.dropout > many.dropout and few.d_model < many.d_model
     assert {(s.schedule, s.optimizer) for s in (few, some, many)} == {("noam", "adam")}

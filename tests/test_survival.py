@@ -90,10 +90,17 @@ def test_a_signal_saves_and_resuming_is_exact(options, train_copy, capfd):
 
 @pytest.mark.parametrize("step", [2, 6])
 def test_after_a_crash_metrics_are_neither_lost_nor_doubled(step, train_copy):
-    settings = {"max_steps": 9, "save_every": 3, "log_every": 1, "valid_every": 100}
+    settings = {
+        "tokenizer": "byte",
+        "noam_factor": 2,
+        "max_steps": 9,
+        "save_every": 3,
+        "log_every": 1,
+        "valid_every": 100,
+    }
     with interrupted_at(step, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
         train_copy(**settings, out_dir="run")
-    assert_same_runs(train_copy(resume="run").folder, train_copy(**settings).folder)
+    assert_same_runs(train_copy(resume="run", **MICRO, **settings).folder, train_copy(**settings).folder)
 
 
 def test_a_finished_run_says_so_and_a_limit_can_be_raised(train_copy, capfd):
@@ -184,9 +191,7 @@ def test_two_ranks_equal_one_and_a_run_resumes_on_either():
     }
     one = mt.train(**settings)
     two = mt.train(**settings | {"devices": ["cpu", "cpu"], "batch_split": 2, "max_steps": 4})
-    assert (
-        two.summary["ranks"] == 2 and len(json.loads((two.folder / "profile.json").read_text())["trees"]) == 2
-    )
+    assert two.summary["ranks"] == 2 and len(json.loads((two.folder / "profile.json").read_text())["trees"]) == 2
     assert metrics(two.folder)[-1]["tokens"] == one.summary["validation"]["tokens"]
     assert "All-reduce" in (two.folder / "profile.json").read_text()
     mt.train(resume=str(two.folder), devices="cpu", max_steps=7)
@@ -195,6 +200,34 @@ def test_two_ranks_equal_one_and_a_run_resumes_on_either():
         assert (shared["loss"], shared["gradientNorm"]) == pytest.approx(
             (alone["loss"], alone["gradientNorm"]), rel=1e-4
         )
+
+
+SCRIPT = """
+import os, sys, torch
+from transept import mt
+from transept.core.loss import SoftmaxOutput
+
+def short_of_memory(self, hidden, *rest, plain=SoftmaxOutput.loss):
+    if os.environ["RANK"] == "0" and len(hidden) > 20:
+        raise torch.OutOfMemoryError
+    return plain(self, hidden, *rest)
+
+SoftmaxOutput.loss = short_of_memory
+if __name__ == "__main__":
+    settings = {settings}
+    mt.train(**settings, out_dir="whole", max_steps=4)
+    mt.train(**settings, out_dir="resumed", max_steps=2)
+    mt.train(resume="resumed", max_steps=4)
+"""
+
+
+def test_three_ranks_resume_exactly_though_one_runs_out_of_memory():
+    write_corpus("data", train=copy_pairs(60), valid=copy_pairs(4))
+    Path("script.py").write_text(SCRIPT.format(settings=MICRO | {"devices": ["cpu"] * 3, "tokenizer": "space"}))
+    subprocess.run([sys.executable, "script.py"], check=True, timeout=200)
+    splits = saved("resumed")["training"]["splits"]
+    assert splits[0] > 1 and splits[1:] == [1, 1]
+    assert_same_weights("whole", "resumed")
 
 
 def test_two_torchrun_nodes_train_a_language_model_together():
@@ -220,9 +253,7 @@ def test_two_torchrun_nodes_train_a_language_model_together():
     ]
     arguments = [ROOT / "train.py", *flags(**settings, out_dir="two", reduce_dtype="fp16")]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    nodes = [
-        subprocess.Popen([*launcher, f"--node-rank={node}", *arguments], env=environment) for node in range(2)
-    ]
+    nodes = [subprocess.Popen([*launcher, f"--node-rank={node}", *arguments], env=environment) for node in range(2)]
     try:
         assert [node.wait(200) for node in nodes] == [0, 0]
     finally:
@@ -232,8 +263,7 @@ def test_two_torchrun_nodes_train_a_language_model_together():
     assert_same_weights(one.folder, "two", rtol=0.02, atol=2e-3)
     assert metrics("two")[-1]["tokens"] == metrics(one.folder)[-1]["tokens"]
     assert (
-        saved("two")["training"]["task"]["memory"][0].shape
-        == saved(one.folder)["training"]["task"]["memory"][0].shape
+        saved("two")["training"]["task"]["memory"][0].shape == saved(one.folder)["training"]["task"]["memory"][0].shape
     )
 
 
@@ -241,8 +271,7 @@ def test_two_torchrun_nodes_train_a_language_model_together():
 def test_all_ranks_end_together(victim):
     write_corpus("data", train=copy_pairs(60), valid=copy_pairs(4))
     arguments = flags(
-        **MICRO
-        | {"devices": "cpu cpu", "tokenizer": "space", "max_steps": 10**5, "save_every": 2, "out_dir": "run"}
+        **MICRO | {"devices": "cpu cpu", "tokenizer": "space", "max_steps": 10**5, "save_every": 2, "out_dir": "run"}
     )
     with subprocess.Popen(
         [*COMMAND, "train", *arguments], stderr=subprocess.PIPE, text=True, start_new_session=True

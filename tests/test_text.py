@@ -24,10 +24,7 @@ def read(content, encoding="utf-8"):
 @pytest.mark.parametrize(
     "content",
     [
-        *(
-            CLEAN.encode(name)
-            for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-        ),
+        *(CLEAN.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         *(CLEAN.replace("\n", end).encode() for end in ("\r\n", "\r", "\r\r\n")),
         CLEAN[:-1].encode(),
         unicodedata.normalize("NFD", CLEAN).encode(),
@@ -84,16 +81,11 @@ def test_the_limits_on_a_line_and_on_unpacking(monkeypatch):
 def test_lines_do_not_depend_on_where_blocks_end(seed):
     chance = random.Random(seed)
     lines = [
-        "".join(chance.choices(["a", "é", "e\u0301", " ", "\t", "😀", "\rx"], k=chance.randrange(6)))
-        for _ in range(20)
+        "".join(chance.choices(["a", "é", "e\u0301", " ", "\t", "😀", "\rx"], k=chance.randrange(6))) for _ in range(20)
     ]
     content = "".join(line + chance.choice(["\n", "\r\n"]) for line in lines).encode(
         chance.choice(["utf-8", "utf-8-sig", "utf-16"])
     )
     cuts = [0, *sorted(chance.sample(range(1, len(content)), 15)), len(content)]
-    groups = line_groups(
-        decode((content[a:b] for a, b in zip(cuts, cuts[1:], strict=False)), "x", "utf-8"), "x"
-    )  # noqa: RUF007
-    assert [line for group in groups for line in group] == [
-        unicodedata.normalize("NFC", line) for line in lines
-    ]
+    groups = line_groups(decode((content[a:b] for a, b in zip(cuts, cuts[1:], strict=False)), "x", "utf-8"), "x")  # noqa: RUF007
+    assert [line for group in groups for line in group] == [unicodedata.normalize("NFC", line) for line in lines]

@@ -48,9 +48,7 @@ def test_the_word_vocabulary_is_ordered_as_torchtext_orders_it(size):
     vocab = pytest.importorskip("torchtext.vocab")
     (ours,) = learn_tokenizers("word", [("en", ENGLISH)], size)
     counts = Counter(word for line in ENGLISH for word in split_words(line, "en"))
-    assert (
-        ours.pieces == vocab.Vocab(counts, max_size=size - 4 if size else None, specials=list(SPECIALS)).itos
-    )
+    assert ours.pieces == vocab.Vocab(counts, max_size=size - 4 if size else None, specials=list(SPECIALS)).itos
     assert ours.encode(["zebra"]) == [[UNK]]
 
 
@@ -70,9 +68,7 @@ def test_training_from_a_torchtext_dataset():
     data = pytest.importorskip("torchtext.data")
     fields = [("src", data.Field()), ("trg", data.Field())]
     dataset = data.Dataset([data.Example.fromlist(pair, fields) for pair in copy_pairs(40)], fields)
-    runs = [
-        mt.train(pairs, **MICRO, tokenizer="space", max_steps=2) for pairs in (dataset, iter(copy_pairs(40)))
-    ]
+    runs = [mt.train(pairs, **MICRO, tokenizer="space", max_steps=2) for pairs in (dataset, iter(copy_pairs(40)))]
     assert runs[0].summary["validationLoss"] == runs[1].summary["validationLoss"]
 
 

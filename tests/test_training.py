@@ -37,15 +37,13 @@ def test_a_model_learns_the_sample_and_leaves_a_whole_folder(translation_run):
     best = saved(folder, "best.chkpt")
     assert all(isinstance(value, torch.Tensor) for value in best["stateDict"].values())
     assert (best["formatVersion"], best["validationLoss"]) == (1, summary["validationLoss"])
-    assert best["setting"] == tomllib.loads((folder / "config.toml").read_text())
+    assert best["setting"] == tomllib.loads((folder / "config.toml").read_text().replace("# ", ""))
     assert "synthetic" in summary["data"]
 
 
 @pytest.mark.parametrize("split", [1, 2])
 def test_the_gradient_is_that_of_the_mean_over_real_tokens(split):
-    stepper = stepper_for(
-        pairs=[("a", "A"), ("a b c d e", "B C D E F G")], dropout=0, clip_norm=0, batch_split=split
-    )
+    stepper = stepper_for(pairs=[("a", "A"), ("a b c d e", "B C D E F G")], dropout=0, clip_norm=0, batch_split=split)
     (batch,) = stepper.task.load(0, 0, 1).batches
     logits = stepper.model.output.projection(batch.pick(stepper.model(*batch.inputs)))
     expected = torch.autograd.grad(
@@ -59,9 +57,7 @@ def test_the_gradient_is_that_of_the_mean_over_real_tokens(split):
 def test_the_gradient_is_clipped_to_the_norm():
     stepper = stepper_for(clip_norm=0.01)
     assert stepper.step(0, 0.0)[2] > 0.1
-    assert torch.cat([p.grad.flatten() for p in stepper.optimizers.parameters]).norm() == pytest.approx(
-        0.01, rel=1e-3
-    )
+    assert torch.cat([p.grad.flatten() for p in stepper.optimizers.parameters]).norm() == pytest.approx(0.01, rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["bf16", "fp16", "storage"])
@@ -197,6 +193,12 @@ def test_early_stopping_and_the_best_checkpoint(best_by, steps, best, monkeypatc
     assert (run.summary["steps"], saved(run.folder, "best.chkpt")["validationLoss"]) == (steps, best)
 
 
+def test_the_best_checkpoint_is_one_that_trained_quantized(monkeypatch, train_copy):
+    scripted(monkeypatch, [1.0, 3.0, 2.0])
+    run = train_copy(valid_every=2, train_mode="manmp", quant_start_step=2)
+    assert saved(run.folder, "best.chkpt")["validationLoss"] == 2.0
+
+
 def test_kept_checkpoints_and_their_average(train_copy, command):
     run = train_copy(max_steps=0, epochs=3, save_mode="all", keep_last=2)
     kept = sorted(run.folder.glob("step*.chkpt"))
@@ -245,8 +247,15 @@ def test_training_from_python_leaves_the_generator_alone():
 
 
 def test_importing_changes_no_global_state():
-    state = "(dict(os.environ), logging.root.handlers[:], torch.get_rng_state().tolist(), torch.get_num_threads(), signal.getsignal(2))"
-    code = f"import logging, os, signal, torch; before = {state}; import transept.mt, transept.lm, transept.cli.main; assert before == {state}"
+    code = """
+import logging, os, signal, torch
+def state():
+    ours = torch.get_rng_state().tolist(), torch.get_num_threads()
+    return dict(os.environ), logging.root.handlers[:], signal.getsignal(signal.SIGINT), ours
+before = state()
+import transept.cli.main, transept.lm, transept.mt
+assert state() == before
+"""
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -48,8 +48,7 @@ def test_a_beam_wide_enough_for_everything_ranks_as_brute_force_does(penalty):
     model.model.output.projection.bias.data[0] = -1e9  # <unk> prints as several characters
     texts = ["".join(letters) for length in range(1, 5) for letters in itertools.product("ab", repeat=length)]
     expected = {
-        text: score / count**penalty
-        for text, (score, count) in zip(texts, model.score(["ab"] * len(texts), texts))
+        text: score / count**penalty for text, (score, count) in zip(texts, model.score(["ab"] * len(texts), texts))
     }
     (found,) = model.n_best(["ab"], 10, beam=200, length_penalty=penalty)
     assert [hypothesis.text for hypothesis in found] == sorted(expected, key=expected.get, reverse=True)[:10]
@@ -112,9 +111,7 @@ def test_the_command_reads_files_and_writes_lists_and_scores(translation_run, tr
     )
     listed = [line.split("\t") for line in command(*model, "-nBest", 2, "-lengthPenalty", 0)[1].splitlines()]
     assert [row[0] for row in listed] == ["1", "1", "2", "3", "3"]
-    assert float(command(*model, "-score", "out.txt")[1].split()[0]) == pytest.approx(
-        float(listed[0][1]), abs=1e-3
-    )
+    assert float(command(*model, "-score", "out.txt")[1].split()[0]) == pytest.approx(float(listed[0][1]), abs=1e-3)
     assert "would overwrite" in command(*model, "-output", "in.txt")[2]
     Path("in.txt").write_bytes(b"fine\n\xff\n")
     before = Path("out.txt").read_bytes()

@@ -27,9 +27,7 @@ class AdaptiveAttention(MemoryAttention, StepAware):
         self.limit, self.ramp, self.loss_weight = s.span_limit, s.span_ramp, s.span_loss
         self.span = nn.Parameter(torch.full((s.heads,), s.span_init))
         # Row δ − 1 for δ = 1…S; in a two-way layer, row δ + S for δ = −S…S.
-        self.distance_keys = nn.Parameter(
-            torch.empty(self.limit if causal else 2 * self.limit + 1, s.d_head).normal_()
-        )
+        self.distance_keys = nn.Parameter(torch.empty(self.limit if causal else 2 * self.limit + 1, s.d_head).normal_())
         self.persistent = s.persistent_memory
         if self.persistent:  # stored small and scaled up, so that they learn as fast as a Linear's weights
             self.persistent_keys = nn.Parameter(
@@ -43,9 +41,7 @@ class AdaptiveAttention(MemoryAttention, StepAware):
         """The farthest distance that any head weighs. Reading it waits for the device."""
         if self.span.is_meta:
             return self.limit
-        return min(
-            self.limit, math.ceil(self.limit * float(self.span.detach().max().nan_to_num(0))) + self.ramp
-        )
+        return min(self.limit, math.ceil(self.limit * float(self.span.detach().max().nan_to_num(0))) + self.ramp)
 
     def spans(self) -> list[float]:
         """Each head's reach, in tokens."""

@@ -35,9 +35,7 @@ class BlockSparseAttention(Attention):
         tiles = plan(self.pattern, -(-length // self.pattern.block), q.device)
         keep = state.keep
         if keep is None and not self.causal and length % self.pattern.block:
-            keep = torch.ones(
-                len(q), length, dtype=torch.bool, device=q.device
-            )  # the last block's rest is no token
+            keep = torch.ones(len(q), length, dtype=torch.bool, device=q.device)  # the last block's rest is no token
         runs = self._runs(tiles, q, k, v, keep)
         if self.stride:
             outputs, log_sums = zip(*(partial_attention(*run, p) for run in runs))
@@ -58,12 +56,9 @@ class BlockSparseAttention(Attention):
         batch, heads, length, d_head = q.shape
         at = tiles.keys.repeat(heads // len(tiles.keys), 1).expand(batch, -1, -1)
         rows = (
-            at.clamp(max=length - 1)
-            + length * torch.arange(batch * heads, device=q.device).view(batch, heads, 1)
+            at.clamp(max=length - 1) + length * torch.arange(batch * heads, device=q.device).view(batch, heads, 1)
         ).flatten()
-        query_counts, key_counts = (
-            [mask.shape[1] * mask.shape[axis] for mask in tiles.masks] for axis in (2, 3)
-        )
+        query_counts, key_counts = ([mask.shape[1] * mask.shape[axis] for mask in tiles.masks] for axis in (2, 3))
         # One gather for all runs: each gather's backward pass fills a tensor as large as its input.
         keys, values = (
             x.reshape(-1, d_head).index_select(0, rows).view(batch * heads, -1, d_head).split(key_counts, 1)
@@ -116,9 +111,7 @@ class BlockSparseAttention(Attention):
 
     def scores_per_query(self, length: int) -> int:
         blocks = self.pattern.blocks(-(-length // self.pattern.block))
-        return int(blocks.sum(-1).float().mean() * self.pattern.block) + (
-            length // self.stride if self.stride else 0
-        )
+        return int(blocks.sum(-1).float().mean() * self.pattern.block) + (length // self.stride if self.stride else 0)
 
 
 def _joined(runs: Sequence[Tensor], q: Tensor) -> Tensor:

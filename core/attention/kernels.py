@@ -38,8 +38,8 @@ def attend(
     queries, keys = q.shape[-2], k.shape[-2]
     if q.is_cpu and q.element_size() < 4 and keys <= SHORT:  # 16-bit kernels are generated for each shape
         with torch.autocast("cpu", enabled=False):
-            wide = (x.to(torch.float32, memory_format=torch.contiguous_format) for x in (q, k, v))
-            return attend(*wide, visible, causal, p)  # type: ignore[call-arg]
+            q, k, v = (x.to(torch.float32, memory_format=torch.contiguous_format) for x in (q, k, v))
+            return attend(q, k, v, visible, causal, p)
     causal = causal and queries > 1
     plain = q.is_cpu and (p > 0 or (keys <= SHORT and q.requires_grad))
     if causal and (plain or visible is not None or queries != keys):
@@ -56,9 +56,7 @@ def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, p: 
     if visible is None:
         scores = scores * scale
     else:
-        scores = torch.add(
-            torch.where(visible.mT, 0.0, -math.inf).to(scores.dtype).contiguous(), scores, alpha=scale
-        )
+        scores = torch.add(torch.where(visible.mT, 0.0, -math.inf).to(scores.dtype).contiguous(), scores, alpha=scale)
     return dropout(scores.softmax(-2), p).mT @ v.contiguous()
 
 
@@ -79,9 +77,7 @@ class _Partial(torch.autograd.Function):
     """By hand, because the log-sum-exp then costs nothing either way: its gradient is the weights."""
 
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, p: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, p: float) -> tuple[Tensor, Tensor]:
         scores = q @ k.mT
         q, k, v = (x.to(scores.dtype) for x in (q, k, v))  # as autocast chose
         scores = masked(scores, visible)

@@ -35,9 +35,7 @@ class Pattern:
         if self.name == "fixed":
             # Variant g sums up a window by its (g + 1)-th last group of tokens.
             group = (self.window - 1 - j % self.window) // self.summary
-            allowed = torch.stack(
-                [(i // self.window == j // self.window) | (group == g) for g in range(self.variants)]
-            )
+            allowed = torch.stack([(i // self.window == j // self.window) | (group == g) for g in range(self.variants)])
         else:
             allowed = ((i - j).abs() < (self.window if self.name != "dense" else 1 << 62))[None]
         return allowed & (j <= i) if self.causal else allowed
@@ -79,9 +77,7 @@ class UserPattern:
 
     def blocks(self, count: int) -> Tensor:
         if count > self.layout.shape[1]:
-            raise UserError(
-                f"The layout covers {self.layout.shape[1] * self.block} tokens, too few for this input."
-            )
+            raise UserError(f"The layout covers {self.layout.shape[1] * self.block} tokens, too few for this input.")
         active = self.layout[:, :count, :count].expand(self.variants, -1, -1)
         return active.tril() if self.causal else active
 
@@ -103,14 +99,10 @@ def read_layout(settings: Settings) -> tuple[Tensor, Tensor | None]:
     path, embedded = "The -layout file", embed_layout(settings.layout).removeprefix(_EMBEDDED)
     try:
         with np.load(io.BytesIO(zlib.decompress(base64.b64decode(embedded)))) as file:
-            arrays = {
-                name: file[name].astype(bool)
-                for name in ("layout", "mask")
-                if name == "layout" or name in file
-            }
+            arrays = {name: file[name].astype(bool) for name in ("layout", "mask") if name == "layout" or name in file}
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
         raise UserError(f"{path} is not an .npz file with an array named layout.") from None
-    longest = settings.context + settings.ext_len if settings.task == "lm" else settings.max_length + 1
+    longest = settings.longest_input
     for name, array in arrays.items():
         side = array.shape[-1] if array.ndim else 0
         if array.shape not in ((side, side), (settings.heads, side, side)):
@@ -123,9 +115,7 @@ def read_layout(settings: Settings) -> tuple[Tensor, Tensor | None]:
             f"{path} covers {covered} tokens with -blockSize {settings.block_size}, but inputs have up to {longest}."
         )
     if "mask" in arrays and arrays["mask"].shape[-1] != covered:
-        raise UserError(
-            f"{path}: the layout covers {covered} tokens, so the mask must be {covered} by {covered}."
-        )
+        raise UserError(f"{path}: the layout covers {covered} tokens, so the mask must be {covered} by {covered}.")
     tensors = {name: torch.from_numpy(array).view(-1, *array.shape[-2:]) for name, array in arrays.items()}
     return tensors["layout"], tensors.get("mask")
 
@@ -160,9 +150,7 @@ def plan(pattern: Pattern | UserPattern, count: int, device: torch.device) -> Pl
             chosen, blocks = needed[:, first : first + run].byte().sort(dim=-1, descending=True, stable=True)
             at = (blocks[..., :width, None] * pattern.block + torch.arange(pattern.block)).flatten(-2)
             queries = torch.arange(first * tile, (first + run) * tile).view(run, tile, 1)
-            mask = torch.stack(
-                [pattern.allows(queries, own[:, None])[variant] for variant, own in enumerate(at)]
-            )
+            mask = torch.stack([pattern.allows(queries, own[:, None])[variant] for variant, own in enumerate(at)])
             mask &= chosen[..., :width].bool().repeat_interleave(pattern.block, -1)[:, :, None]
             blind = blind or not mask.any(-1).all()
             keys.append(at.flatten(1))

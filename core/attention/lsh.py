@@ -50,10 +50,7 @@ class LshAttention(Attention, StepAware):
             seed = 0 if self.identity.is_meta else hash((float(self.identity), draw)) % (1 << 63)
             generator = torch.Generator().manual_seed(seed)
             with torch.inference_mode(False):
-                rounds = [
-                    torch.randn(self.d_head, self.half_buckets, generator=generator)
-                    for _ in range(self.rounds)
-                ]
+                rounds = [torch.randn(self.d_head, self.half_buckets, generator=generator) for _ in range(self.rounds)]
                 self._rotations = draw, torch.stack(rounds).to(self.identity.device)
         return self._rotations[1]
 
@@ -74,16 +71,15 @@ class LshAttention(Attention, StepAware):
         buckets = state.choices if state.choices is not None and state.cache is None else self.hash(k)
         state.choices = buckets
         if state.keep is not None:
-            buckets = buckets.masked_fill(
-                ~state.keep[:, None], 2 * self.half_buckets
-            )  # padding keeps to itself
+            buckets = buckets.masked_fill(~state.keep[:, None], 2 * self.half_buckets)  # padding keeps to itself
         if q.shape[2] < k.shape[2]:
             return self._attend_last(q, k, v, buckets)
-        rows = (
-            max(1, _SCORES_AT_ONCE // (2 * self.width * q.shape[2])) if q.is_cpu else q.shape[0] * self.heads
-        )
+        rows = max(1, _SCORES_AT_ONCE // (2 * self.width * q.shape[2])) if q.is_cpu else q.shape[0] * self.heads
         groups = zip(*(x.flatten(0, 1).split(rows) for x in (q, k, v)), buckets.flatten(1, 2).split(rows, 1))
         return torch.cat(list(itertools.starmap(self._attend_sorted, groups))).view(q.shape)
+
+    def scores_per_query(self, length: int) -> int:
+        return self.rounds * (2 * min(self.width, length) + 3 * self.d_head)  # each round also gathers its inputs
 
     def _places(self, buckets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each round's order by (bucket, position); each token's slot in it; and its place on a line where
@@ -113,9 +109,7 @@ class LshAttention(Attention, StepAware):
         tail = -length % chunk
         query_at = pad(order, (0, tail), value=length).unflatten(-1, (-1, chunk))
         key_at = pad(order, (before, tail + after), value=length).unfold(-1, before + chunk + after, chunk)
-        far = (
-            length + (2 * self.half_buckets + 3) * self.width
-        )  # the place of token `length`, which fills the gaps
+        far = length + (2 * self.half_buckets + 3) * self.width  # the place of token `length`, which fills the gaps
         places = pad(places, (0, 1), value=far).to(torch.int16 if far + self.width < 1 << 15 else torch.int32)
         first = torch.arange(rows, device=q.device)[:, None, None]
         flat = [x.reshape(-1, d_head) for x in (q, k, v)]
@@ -123,8 +117,8 @@ class LshAttention(Attention, StepAware):
         for index in range(self.rounds):
             visible = _first_seen(places[: index + 1], query_at[index], key_at[index], back, ahead)
             at = (query_at[index], key_at[index], key_at[index])
-            gathered = (_rows(x, where.clamp(max=length - 1) + first * length) for x, where in zip(flat, at))
-            output, log_sum = partial_attention(*gathered, visible, self.dropout.rate)  # type: ignore[call-arg]
+            queries, keys, values = (_rows(x, i.clamp(max=length - 1) + first * length) for x, i in zip(flat, at))
+            output, log_sum = partial_attention(queries, keys, values, visible, self.dropout.rate)
             home = (slots[index] + first[:, 0] * (length + tail)).flatten()
             parts.append((_rows(output.flatten(0, 2), home), _rows(log_sum.flatten(0, 2), home)))
             has_key |= parts[-1][1] > -1e4

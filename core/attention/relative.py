@@ -38,30 +38,21 @@ class RelativeAttention(MemoryAttention):
             self.position = Linear(s.d_model, s.heads * s.d_head, bias=False)
             self.d_model = s.d_model
         elif self.kind == 1:
-            self.distance_keys = nn.Parameter(
-                torch.empty(s.heads, rows, s.d_head).normal_(std=s.init_std or 0.1)
-            )
+            self.distance_keys = nn.Parameter(torch.empty(s.heads, rows, s.d_head).normal_(std=s.init_std or 0.1))
             self.distance_bias = nn.Parameter(torch.zeros(s.heads, rows))
         elif self.kind == 3:
-            self.positions = nn.Parameter(
-                torch.empty(self.table_length, s.d_model).normal_(std=s.init_std or 0.5)
-            )
-            # The input takes the table's last rows, and the memory, however long at evaluation, those before.
-            self.first_position = (
-                max(0, self.table_length - self.context - s.ext_len) if s.task == "lm" else 0
-            )
+            self.positions = nn.Parameter(torch.empty(self.table_length, s.d_model).normal_(std=s.init_std or 0.5))
 
     def project(self, x: Tensor, memory: Tensor | None, state: LayerState) -> tuple[Tensor, ...]:
         if self.kind == 3:
-            start = self.first_position + (len(state.cache) if state.cache is not None else 0)
+            # The memory takes the table's first -memLen rows, even while it is still shorter than that.
+            start = self.mem_len + (len(state.cache) if state.cache is not None else 0)
             x = x + self._absolute(start, start + x.shape[1])
             memory = None if memory is None else memory + self._absolute(start - memory.shape[1], start)
         return super().project(x, memory, state)
 
     def _absolute(self, start: int, end: int) -> Tensor:
-        return self.positions[
-            torch.arange(start, end, device=self.positions.device).clamp(0, self.table_length - 1)
-        ]
+        return self.positions[torch.arange(start, end, device=self.positions.device).clamp(0, self.table_length - 1)]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: LayerState) -> Tensor:
         visible = self.visible(q, k, state, 0, self.mem_len - 1 if self.same_length else k.shape[-2])
@@ -72,16 +63,12 @@ class RelativeAttention(MemoryAttention):
             distance = distance.clamp(-self.clamp_len, self.clamp_len)
         if self.kind == 0:
             keys = self.position(sinusoids(distance, self.d_model).to(self.position_bias.dtype))
-            positional = ((q + self.position_bias) * scale) @ keys.view(-1, self.heads, self.d_head).permute(
-                1, 2, 0
-            )
+            positional = ((q + self.position_bias) * scale) @ keys.view(-1, self.heads, self.d_head).permute(1, 2, 0)
         else:
             last = self.table_length - 1
             rows = distance.clamp(0, last) if self.causal else distance.clamp(-last, last) + last
             positional = (q * scale) @ self.distance_keys.index_select(1, rows).mT
-            positional = positional + (self.distance_bias.index_select(1, rows)[:, None] * scale).to(
-                positional.dtype
-            )
+            positional = positional + (self.distance_bias.index_select(1, rows)[:, None] * scale).to(positional.dtype)
         scores = ((q + self.content_bias) * scale) @ k.mT + by_key(positional, k.shape[-2])
         return self.dropout(masked(scores, visible).softmax(-1)) @ v
 

@@ -81,9 +81,7 @@ class QuantizedLinear(Linear):
             ranges = [getattr(q, "range", None) for q in (self.input_quantizer, self.output_quantizer)]
             known = [r if r is not None and r > 0 else None for r in ranges]
             weight = quantize_weight(self.weight, self.scheme)
-            self._deployed.append(
-                IntegerLinear(weight, self.bias, (known[0], known[1]), self.scheme, Simulated)
-            )
+            self._deployed.append(IntegerLinear(weight, self.bias, (known[0], known[1]), self.scheme, Simulated))
         return self._deployed[0]
 
 
@@ -101,9 +99,7 @@ class QuantizedEmbedding(nn.Module):
 
 
 def _rounded(weight: Tensor, scheme: Scheme) -> Tensor:
-    return fake_quantize(
-        weight, scheme.weight_bits, None if scheme.per_row else weight_ranges(weight.detach(), False)
-    )
+    return fake_quantize(weight, scheme.weight_bits, None if scheme.per_row else weight_ranges(weight.detach(), False))
 
 
 class QuantizationClock(nn.Module, StepAware):
@@ -137,9 +133,7 @@ def make_quantization_aware(model: nn.Module, scheme: Scheme, start: int, ranks:
 
     def replacement(name: str, module: nn.Module) -> nn.Module | None:
         if isinstance(module, Linear):
-            return QuantizedLinear(
-                module, replace(scheme, requantize_outputs=False) if feeds_softmax(name) else scheme
-            )
+            return QuantizedLinear(module, replace(scheme, requantize_outputs=False) if feeds_softmax(name) else scheme)
         return QuantizedEmbedding(module, scheme) if isinstance(module, nn.Embedding) else None
 
     swap_modules(model, replacement)

@@ -104,9 +104,7 @@ def is_exact(kernel: type[Kernel], device: torch.device, weight_bits: int, activ
     generator = torch.Generator().manual_seed(0)
 
     def matrix(rows: int, bits: int) -> Tensor:
-        values = torch.randint(
-            -largest(bits), largest(bits) + 1, (rows, 136), generator=generator, dtype=torch.int32
-        )
+        values = torch.randint(-largest(bits), largest(bits) + 1, (rows, 136), generator=generator, dtype=torch.int32)
         values[0], values[1] = largest(bits), -largest(bits)
         return values
 
@@ -114,8 +112,7 @@ def is_exact(kernel: type[Kernel], device: torch.device, weight_bits: int, activ
     try:
         multiply = kernel(weight.to(device, torch.int8), weight_bits, activation_bits)
         return all(
-            torch.equal(multiply(rows.float().to(device)).cpu(), (rows @ weight.t()).float())
-            for rows in (x, x[:1])
+            torch.equal(multiply(rows.float().to(device)).cpu(), (rows @ weight.t()).float()) for rows in (x, x[:1])
         )
     except (
         RuntimeError,

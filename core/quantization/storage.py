@@ -49,9 +49,7 @@ def float_weights(checkpoint: Checkpoint, model: nn.Module) -> dict[str, Tensor]
     return weights
 
 
-def integer_weights(
-    checkpoint: Checkpoint, model: nn.Module, scheme: Scheme
-) -> dict[str, tuple[Tensor, Tensor]]:
+def integer_weights(checkpoint: Checkpoint, model: nn.Module, scheme: Scheme) -> dict[str, tuple[Tensor, Tensor]]:
     """Each matrix's integers and ranges, under `scheme`. Tied matrices stay tied."""
     stored = own_scheme(checkpoint) if checkpoint.quantization else None
     converted: dict[int, tuple[Tensor, Tensor]] = {}
@@ -79,9 +77,7 @@ def as_integers(checkpoint: Checkpoint, model: nn.Module, scheme: Scheme) -> Che
     integers = integer_weights(checkpoint, model, scheme)
     for name, (levels, ranges) in integers.items():
         if id(levels) not in packed:
-            packed[id(levels)] = (
-                pack(levels, scheme.weight_bits) if scheme.weight_bits <= PACKED_BITS else levels
-            )
+            packed[id(levels)] = pack(levels, scheme.weight_bits) if scheme.weight_bits <= PACKED_BITS else levels
         weights[name], weights[f"{name}_range"] = packed[id(levels)], ranges
     quantization = {camel(name): value for name, value in asdict(scheme).items()}
     return replace(checkpoint, weights=weights, training=None, quantization=quantization)

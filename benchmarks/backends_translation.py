@@ -18,7 +18,7 @@ BACKENDS = [
 def main() -> None:
     flags = parser(__doc__, "Multi30k's folder")
     flags.add_argument("--jobs", type=int, default=1)
-    flags.add_argument("--steps", type=int, default=900)
+    flags.add_argument("--steps", type=int, default=1200)
     args = flags.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
 

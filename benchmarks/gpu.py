@@ -1,5 +1,6 @@
 """The GPU tests, then each train mode, compiled and not, against a plain nn.Transformer loop. It downloads nothing."""
 
+import multiprocessing
 import random
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from threading import Barrier, Lock
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ from transept.core.task import Work
 from transept.core.tokenizers import BLANK
 
 VOCABULARY, STEPS = 32_000, 40
+MODES = ["nn.Transformer, fp32", "nn.Transformer, bf16"]
+MODES += [f"-trainMode {mode}{compiled}" for mode in ("none", "automp", "manmp") for compiled in ("", " -compile")]
 
 
 def write_corpus(path: Path) -> None:
@@ -86,66 +90,60 @@ def plain_loop(ours: Stepper, autocast: bool) -> Callable[[int], Work]:
     return step
 
 
-def measure(name: str, step: Callable[[int], Work]) -> list[str]:
-    """The second pass over the same batches, so that compiling is not in the time."""
-    start, marks, tokens = time.perf_counter(), [], 0
-    for _ in range(2):
+def contender(mode: str, corpus: Path, batch_size: int) -> Callable[[int], Work]:
+    shape: dict[str, Any] = {"datapath": corpus, "tokenizer": "space", "vocab_size": VOCABULARY}
+    shape |= {"device": "cuda:0", "model_type": "small", "batch_size": batch_size}
+    if mode.startswith("nn.Transformer"):
+        ours = stepper(**shape)
+        ours.model.cpu()  # only its batches are used
+        return plain_loop(ours, autocast=mode.endswith("bf16"))
+    ours = stepper(**shape, train_mode=mode.split()[1], compile=mode.endswith("-compile"))
+    return lambda number: ours.step(number, 0.1)[0]
+
+
+def measure(mode: str, corpus: Path, batch_size: int, warm: Barrier, turn: Lock) -> list[str]:
+    """All contenders warm up and compile at once. Then each goes over the same batches again, alone."""
+    try:
+        step, start = contender(mode, corpus, batch_size), time.perf_counter()
+        for number in range(STEPS):
+            step(number)
+        torch.cuda.synchronize()
+    except BaseException:
+        warm.abort()
+        raise
+    warming = time.perf_counter() - start
+    warm.wait()
+    with turn:
         torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
         tokens = sum(step(number).tokens for number in range(STEPS))
         torch.cuda.synchronize()
-        marks.append(time.perf_counter())
-    return [
-        name,
-        f"{tokens / (marks[1] - marks[0]):,.0f}",
-        f"{torch.cuda.max_memory_allocated() / 2**20:,.0f}",
-        f"{marks[0] - start:.0f}",
-    ]
+        speed = tokens / (time.perf_counter() - start)
+    return [f"`{mode}`", f"{speed:,.0f}", f"{torch.cuda.max_memory_allocated() / 2**20:,.0f}", f"{warming:.0f}"]
 
 
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--batch-size", type=int, default=10_000)
+    flags.add_argument("--jobs", type=int, default=len(MODES), help="contenders that share the GPU's memory at a time")
     flags.add_argument("--no-tests", action="store_true")
     args = flags.parse_args()
     if not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU here.")
     if not args.no_tests:
-        subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "4"],
-            cwd=Path(__file__).parent.parent,
-            check=True,
-        )
-    with tempfile.TemporaryDirectory() as scratch:
-        write_corpus(Path(scratch) / "corpus.tsv")
-        shape: dict[str, Any] = {
-            "device": "cuda:0",
-            "datapath": f"{scratch}/corpus.tsv",
-            "tokenizer": "space",
-            "vocab_size": VOCABULARY,
-        }
-        shape |= {"model_type": "small", "batch_size": args.batch_size}
-
-        def plain(autocast: bool) -> Callable[[int], Work]:
-            ours = stepper(**shape)
-            ours.model.cpu()  # only its batches are used
-            return plain_loop(ours, autocast)
-
-        def transept(**options: Any) -> Callable[[int], Work]:
-            ours = stepper(**shape, **options)
-            return lambda number: ours.step(number, 0.1)[0]
-
-        rows = [measure(f"`nn.Transformer`, {name}", plain(name == "bf16")) for name in ("fp32", "bf16")]
-        for mode in ("none", "automp", "manmp"):
-            for compiled in (False, True):
-                torch.compiler.reset()
-                rows.append(
-                    measure(
-                        f"`-trainMode {mode}{' -compile' * compiled}`",
-                        transept(train_mode=mode, compile=compiled),
-                    )
-                )
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, batches of {args.batch_size} tokens\n")
-        table(["`small`", "tokens a second", "peak MiB", "seconds of the first pass"], rows)
+        tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "4"]
+        subprocess.run(tests, cwd=Path(__file__).parent.parent, check=True)
+    context, rows = multiprocessing.get_context("spawn"), []
+    with tempfile.TemporaryDirectory() as scratch, context.Manager() as shared:
+        corpus = Path(scratch) / "corpus.tsv"
+        write_corpus(corpus)
+        for first in range(0, len(MODES), args.jobs):
+            modes = MODES[first : first + args.jobs]
+            common = corpus, args.batch_size, shared.Barrier(len(modes)), shared.Lock()
+            with context.Pool(len(modes)) as pool:
+                rows += pool.starmap(measure, [(mode, *common) for mode in modes], chunksize=1)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, batches of {args.batch_size} tokens\n")
+    table(["`small`", "tokens a second", "peak MiB", "seconds of the first pass"], rows)
 
 
 if __name__ == "__main__":

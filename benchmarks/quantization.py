@@ -19,6 +19,7 @@ RUNS = {
     "manmp 8/8": "manmp -weightBits 8",
     "manmp 8/8, average ranges": "manmp -weightBits 8 -activationRanges average",
     "manmp 4/8": "manmp -weightBits 4",
+    "manmp 4/8, from step 900": "manmp -weightBits 4 -quantStartStep 900",
     "manmp 3/8": "manmp -weightBits 3",
     "manmp 2/8": "manmp -weightBits 2",
 }
@@ -36,7 +37,7 @@ def main() -> None:
     flags = parser(__doc__, "Multi30k's folder")
     flags.add_argument("--jobs", type=int, default=1)
     flags.add_argument("--seeds", type=int, default=1)
-    flags.add_argument("--steps", type=int, default=900)
+    flags.add_argument("--steps", type=int, default=1200)
     args = flags.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
 

@@ -84,6 +84,12 @@ def _refuse_conflicts(s: Settings) -> None:
         f"The model has {s.max_positions} learned positions (-maxPositions), but needs {s.longest_input}.": (
             s.positions in ("learned", "axial") and s.max_positions < s.longest_input
         ),
+        f"-attention {s.attention} has positions of its own. Leave out -positions rotary.": (
+            s.positions == "rotary" and s.attention in ("relative", "adaptive")
+        ),
+        f"-positions rotary turns pairs of columns, and needs an even -dHead, not {s.d_head}.": (
+            s.positions == "rotary" and s.d_head % 2
+        ),
         "-betas takes two numbers.": len(s.betas) != 2,
         "-sameLength needs a -memLen above 0.": s.same_length and not s.mem_len,
         "-attnType 2 means sinusoids at the input. Leave out -positions.": (

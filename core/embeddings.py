@@ -65,7 +65,7 @@ class Embeddings(nn.Module):
         self.positions: nn.Module | None = None
         if settings.positions == "sinusoidal":
             self.positions = SinusoidalPositions(count, width)
-        elif settings.positions != "none":
+        elif settings.positions in ("learned", "axial"):
             std = self.scale * (settings.init_std or width**-0.5) / 2
             self.positions = LearnedPositions(count, width, std, axial=settings.positions == "axial")
         self.dropout = Dropout(settings.embedding_dropout)

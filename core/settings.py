@@ -61,8 +61,8 @@ class ModelSettings:
     )
     positions: str = option(
         "sinusoidal",
-        "positions added to the input (default none where the attention has its own)",
-        choices=("sinusoidal", "learned", "axial", "none"),
+        "how tokens know their place (default none where the attention has its own)",
+        choices=("sinusoidal", "learned", "axial", "rotary", "none"),
         fixed=True,
     )
     max_positions: int = option(0, "positions that learned tables cover; 0 fits the longest input", fixed=True)

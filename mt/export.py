@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -147,6 +148,9 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
     fill(spec.encoder.embeddings[0], model.source_embeddings.tokens)
     fill(spec.decoder.embeddings, model.target_embeddings.tokens)
     fill(spec.decoder.projection, model.output.projection)
+    if s.positions == "rotary":
+        for layer in (*spec.encoder.layer, *spec.decoder.layer):
+            layer.self_attention.rotary_dim, layer.self_attention.rotary_interleave = np.int32(0), False
     for theirs, embeddings, stack in (
         (spec.encoder, model.source_embeddings, model.encoder),
         (spec.decoder, model.target_embeddings, model.decoder),

@@ -28,6 +28,7 @@ MICRO = {
 
 BACKENDS = {
     "dense": {},
+    "rotary": {"positions": "rotary"},
     "local": {"attention": "blocksparse", "block_size": 8, "window": 5},
     "strided": {"attention": "blocksparse", "block_size": 8, "window": 4, "layout": "strided"},
     "fixed": {

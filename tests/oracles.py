@@ -14,6 +14,14 @@ def sinusoid(position, width):
     return [math.cos(angle) if column % 2 else math.sin(angle) for column, angle in enumerate(angles)]
 
 
+def turned(x):
+    """x [length, heads, d_head], with each pair of columns as a complex number."""
+    half = x.shape[-1] // 2
+    angles = torch.arange(len(x))[:, None, None] / 10000 ** (torch.arange(half, dtype=x.dtype) / half)
+    z = torch.complex(x[..., :half], x[..., half:]) * torch.exp(1j * angles).cfloat()  # the table is fp32
+    return torch.cat([z.real, z.imag], -1)
+
+
 def sparse_rule(s, head):
     def fixed(i, j):
         end = (j // s.window + 1) * s.window - head % s.summary_groups * s.summary
@@ -62,6 +70,8 @@ def attention_oracle(module, s, x, earlier=0, user_mask=None):
         queries, keys, values = *heads(module.query, x), *heads(module.key_value, x)
     else:
         queries, keys, values = heads(module.query_key_value, x)
+    if s.positions == "rotary":
+        queries, keys = turned(queries), turned(keys)
     outputs = []
     for h in range(s.heads):
         q, k, v = queries[:, h], keys[:, h], values[:, h]

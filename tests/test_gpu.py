@@ -54,9 +54,11 @@ def test_each_mode_learns_the_sample_and_translates_on_both_devices(options):
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-def test_every_backend_trains_both_tasks(name, train_copy):
+def test_every_backend_trains_both_tasks(name):
     options = BACKENDS[name] | ON_GPU | {"train_mode": "automp", "max_steps": 20, "log_every": 5}
-    for run in (train_copy(**options), lm.train(context=32, **MICRO | options, valid_batches=2)):
+    options = {key: value for key, value in (MICRO | options).items() if key != "d_ff"}
+    pairs = copy_pairs(60), copy_pairs(9, seed=1)
+    for run in (mt.train(*pairs, tokenizer="space", **options), lm.train(context=32, valid_batches=2, **options)):
         first, *_, last = (record["loss"] for record in metrics(run.folder) if record["split"] == "train")
         assert last < first
 

@@ -292,6 +292,7 @@ def test_ctranslate2_runs_the_export_through_its_example(mode, translation_run, 
 @pytest.mark.parametrize(
     "options",
     [
+        {"positions": "rotary"},
         {"norm": "post", "activation": "gelu", "positions": "learned", "joint_vocab": False},
         {
             "activation": "quickgelu",

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor, nn
 
+from transept.core.attention.rotary import Rotary
 from transept.core.attention.state import LayerState
 from transept.core.dropout import Dropout
 from transept.core.linear import Linear
@@ -31,6 +32,7 @@ class Attention(nn.Module, ABC):
         self.build_projections(settings.d_model, inner, settings.attention_bias)
         self.output = Linear(inner, settings.d_model, settings.attention_bias)
         self.dropout = Dropout(settings.attention_dropout)
+        self.rotary = Rotary(settings.max_positions, self.d_head) if settings.positions == "rotary" else None
 
     def build_projections(self, d_model: int, inner: int, bias: bool) -> None:
         self.query_key_value = Linear(d_model, 3 * inner, bias)
@@ -61,6 +63,8 @@ class Attention(nn.Module, ABC):
     def forward(self, x: Tensor, state: LayerState, memory: Tensor | None = None) -> Tensor:
         """x [batch, length, d_model], with memory [batch, earlier length, d_model] before it."""
         q, k, v = self.project(x, memory, state)
+        if self.rotary:
+            q, k = self.rotary(q, k, len(state.cache) if state.cache else 0)
         if state.cache is not None:
             k, v = state.cache.append(k, v)
         return self.output(join_heads(self.attend(q, k, v, state)))

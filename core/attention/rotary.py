@@ -1,0 +1,19 @@
+"""Rotary positions (Su et al. 2021): queries and keys are turned, so that a score depends on their distance."""
+
+import torch
+from torch import Tensor, nn
+
+from transept.core.embeddings import SinusoidalPositions
+
+
+class Rotary(nn.Module):
+    def __init__(self, count: int, d_head: int) -> None:
+        super().__init__()
+        self.waves = SinusoidalPositions(count, d_head)
+
+    def forward(self, q: Tensor, k: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        """[..., length, d_head] from position `start`. Columns i and i + d_head / 2 turn as one pair."""
+        sin, cos = self.waves(start, start + q.shape[-2]).to(q.dtype).unflatten(1, (-1, 2)).unbind(2)
+        sin, cos = torch.cat([-sin, sin], 1), torch.cat([cos, cos], 1)
+        q, k = (torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin) for x in (q, k))
+        return q, k

@@ -72,12 +72,10 @@ def main() -> None:
             contenders[f"CTranslate2 {ctranslate2.__version__}, {compute}"] = partial(
                 theirs, peer, translator.target_tokenizer.pieces
             )
-    sources = [source for source, _ in open_corpus(args.data, translator.settings).tests[0].read()][:256]
+    sources = [source for source, _ in open_corpus(args.data, translator.settings).tests[0].read()]
     sentences = sorted(translator.source_tokenizer.encode(sources), key=len)
-    batched, alone = (
-        [sentences[start : start + 64] for start in range(0, 256, 64)],
-        [[tokens] for tokens in sentences[16::32]],
-    )
+    batched = [sentences[start : start + 64] for start in range(96, 900, 240)]  # from all over the sorted test set
+    alone = [[tokens] for tokens in sentences[62::125]]
     bulk, single = (
         in_turns({name: partial(run, batches) for name, run in contenders.items()}, args.rounds)
         for batches in (batched, alone)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from threading import Barrier, Lock
@@ -43,14 +44,7 @@ def plain_loop(ours: Stepper, autocast: bool) -> Callable[[int], Work]:
     """Our shape and batches in a plain loop, with fused Adam and our choice of attention kernels."""
     s = ours.settings
     network = nn.Transformer(
-        s.d_model,
-        s.heads,
-        s.encoder_layers,
-        s.decoder_layers,
-        s.d_ff,
-        s.dropout,
-        batch_first=True,
-        norm_first=True,
+        s.d_model, s.heads, s.encoder_layers, s.decoder_layers, s.d_ff, s.dropout, batch_first=True, norm_first=True
     ).cuda()
     embedding = nn.Embedding(VOCABULARY, s.d_model).cuda()
     nn.init.normal_(embedding.weight, std=s.d_model**-0.5)
@@ -108,9 +102,10 @@ def measure(mode: str, corpus: Path, batch_size: int, warm: Barrier, turn: Lock)
         for number in range(STEPS):
             step(number)
         torch.cuda.synchronize()
-    except BaseException:
+    except Exception:
         warm.abort()
-        raise
+        traceback.print_exc()
+        raise RuntimeError(f"{mode} failed") from None  # the compiler's errors cannot be sent to the parent
     warming = time.perf_counter() - start
     warm.wait()
     with turn:

@@ -53,10 +53,7 @@ def main() -> None:
                 (folder / f"valid.{language}").write_text(
                     "".join(f"{pair[side]}\n" for pair in pairs[:1000]), encoding="utf-8"
                 )
-            results[copies * len(pairs)] = (
-                *start_up(folder, folder / "first"),
-                *start_up(folder, folder / "second"),
-            )
+            results[copies * len(pairs)] = (*start_up(folder, folder / "first"), *start_up(folder, folder / "second"))
     rows = [
         [f"{count:,}", f"{r[0]:.1f}", f"{r[1] / 2**20:.0f}", f"{r[2]:.1f}", f"{r[3] / 2**20:.0f}"]
         for count, r in results.items()

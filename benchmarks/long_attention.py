@@ -15,12 +15,7 @@ from transept.core.machine import tune_process
 
 SPARSE: dict[str, dict[str, object]] = {
     "local, window 128": {"attention": "blocksparse", "window": 128},
-    "fixed, window 512, summary 32": {
-        "attention": "blocksparse",
-        "layout": "fixed",
-        "window": 512,
-        "summary": 32,
-    },
+    "fixed, window 512, summary 32": {"attention": "blocksparse", "layout": "fixed", "window": 512, "summary": 32},
     "strided, 128": {"attention": "blocksparse", "layout": "strided", "window": 128},
     "LSH, 2 rounds, W=64": {"attention": "lsh", "hash_rounds": 2, "bucket_size": 64},
 }

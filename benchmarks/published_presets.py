@@ -29,13 +29,7 @@ def main() -> None:
             losses.append(f"{float(loss) / work.tokens:.2f}")
         seconds = time.perf_counter() - start
         rows.append(
-            [
-                f"`{preset}`",
-                f"{count_parameters(driven.model):,}",
-                work.tokens,
-                ", ".join(losses),
-                f"{seconds:.2f}",
-            ]
+            [f"`{preset}`", f"{count_parameters(driven.model):,}", work.tokens, ", ".join(losses), f"{seconds:.2f}"]
         )
         del driven
     table(["preset", "parameters", "tokens a step", "loss of three steps", "seconds of the third"], rows)

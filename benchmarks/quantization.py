@@ -7,10 +7,13 @@ from common import parser, side_by_side, table, transept
 
 from transept import mt
 from transept.core.checkpoint import Checkpoint
+from transept.core.inference import plain_model
+from transept.core.machine import choose_devices
 from transept.core.quantization.aware import make_quantization_aware
 from transept.core.quantization.scheme import Scheme
 from transept.core.ranks import Ranks
 from transept.mt.corpus import open_corpus
+from transept.mt.model import build_model
 from transept.mt.scoring import corpus_bleu
 
 RUNS = {
@@ -27,10 +30,11 @@ RUNS = {
 
 def as_trained(folder: str) -> mt.Translator:
     """The model as training's own validation runs it: float weights, rounded on the way, and no integer kernel."""
-    translator, checkpoint = mt.Translator.load(folder, mode="full"), Checkpoint.load(folder)
-    make_quantization_aware(translator.model, Scheme.of(checkpoint.settings), 0, Ranks(translator.device))
-    translator.model.to(translator.device).eval().load_state_dict(checkpoint.weights)
-    return translator
+    checkpoint, device = Checkpoint.load(folder), choose_devices([])[0]
+    model = plain_model(checkpoint, build_model)
+    make_quantization_aware(model, Scheme.of(checkpoint.settings), 0, Ranks(device))
+    model.to(device).eval().load_state_dict(checkpoint.weights)
+    return mt.Translator(model, checkpoint.tokenizers, checkpoint.settings)
 
 
 def main() -> None:
@@ -67,12 +71,7 @@ def main() -> None:
             scores = [corpus_bleu(lines, references, "fr") for lines in said]
             same = [a == b for lines, other in zip(said, simulated) for a, b in zip(lines, other.translate(sources))]
             each = ", ".join(f"{score:.1f}" for score in scores)
-            return [
-                name,
-                f"{sum(scores) / len(scores):.2f}",
-                each,
-                f"{sum(same) / len(same):.1%}" if same else "",
-            ]
+            return [name, f"{sum(scores) / len(scores):.2f}", each, f"{sum(same) / len(same):.1%}" if same else ""]
 
         rows = [
             row(name, [mt.Translator.load(f) for f in own], [as_trained(f) for f in own if "manmp" in name])

@@ -27,8 +27,7 @@ def vocabulary() -> None:
     outputs["the same, `-divVal 2`"] = {"cutoffs": (20_000, 40_000, 200_000), "div_val": 2}  # type: ignore[dict-item]
     outputs["`-sampledSoftmax 4096`"] = {"sampled_softmax": 4096}  # type: ignore[dict-item]
     seconds = in_turns(
-        {name: next_steps(stepper(text=text, **shape, **output), 1) for name, output in outputs.items()},
-        rounds=4,
+        {name: next_steps(stepper(text=text, **shape, **output), 1) for name, output in outputs.items()}, rounds=4
     )  # type: ignore[arg-type]
     table(
         ["softmax over 260,000 words", "seconds a step", "times as fast"],

@@ -47,12 +47,7 @@ def trial(devices: list[str], kills: int, scratch: Path) -> list[object]:
         torch.load(scratch / name / "last.chkpt", weights_only=True)["stateDict"] for name in ("undisturbed", "killed")
     )
     identical = all(torch.equal(one[name], other[name]) for name in one)
-    return [
-        len(devices),
-        kills - outcomes.count(None),
-        outcomes.count(True),
-        "identical" if identical else "DIFFERENT",
-    ]
+    return [len(devices), kills - outcomes.count(None), outcomes.count(True), "identical" if identical else "DIFFERENT"]
 
 
 def main() -> None:

@@ -29,37 +29,16 @@ def write_eole_run(folder: Path, data: Path, model: str, shape: str, steps: int)
         (folder / f"train.{language}").write_text("".join(rows), encoding="utf-8")
     (folder / "vocab.txt").write_text("".join(f"{piece}\t1\n" for piece in tokenizer.pieces[4:]), encoding="utf-8")
     size = MODEL_TYPES[shape]
-    training = {
-        "model_path": "model",
-        "train_steps": steps,
-        "save_checkpoint_steps": 10**6,
-        "valid_steps": 10**6,
-    }
-    training |= {
-        "batch_type": "tokens",
-        "batch_size": BATCH,
-        "bucket_size": corpus.train.count,
-        "num_workers": 0,
-    }
-    training |= {
-        "optim": "adam",
-        "adam_beta2": 0.98,
-        "learning_rate": 1,
-        "decay_method": "noam",
-        "warmup_steps": 400,
-    }
+    training = {"model_path": "model", "train_steps": steps, "save_checkpoint_steps": 10**6, "valid_steps": 10**6}
+    training |= {"batch_type": "tokens", "batch_size": BATCH, "bucket_size": corpus.train.count, "num_workers": 0}
+    training |= {"optim": "adam", "adam_beta2": 0.98, "learning_rate": 1, "decay_method": "noam", "warmup_steps": 400}
     training |= {
         "max_grad_norm": 0,
         "label_smoothing": 0.1,
         "normalization": "tokens",
         "param_init_method": "xavier_uniform",
     }
-    training |= {
-        "dropout": [0.1],
-        "attention_dropout": [0.1],
-        "compute_dtype": "fp32",
-        "self_attn_backend": "pytorch",
-    }
+    training |= {"dropout": [0.1], "attention_dropout": [0.1], "compute_dtype": "fp32", "self_attn_backend": "pytorch"}
     network = {
         "architecture": "transformer",
         "layers": size["layers"],
@@ -67,10 +46,7 @@ def write_eole_run(folder: Path, data: Path, model: str, shape: str, steps: int)
         "heads": size["heads"],
     }
     network |= {"transformer_ff": size["d_ff"], "share_embeddings": True, "share_decoder_embeddings": True}
-    network["embeddings"] = {
-        "word_vec_size": size["d_model"],
-        "position_encoding_type": "SinusoidalInterleaved",
-    }
+    network["embeddings"] = {"word_vec_size": size["d_model"], "position_encoding_type": "SinusoidalInterleaved"}
     vocabularies = {
         "src_vocab": "vocab.txt",
         "tgt_vocab": "vocab.txt",
@@ -114,16 +90,7 @@ def main() -> None:
                         "-vocabSize",
                         VOCABULARY,
                     ),
-                    *(
-                        "-trainMode",
-                        mode,
-                        "-maxSteps",
-                        args.steps,
-                        "-logEvery",
-                        args.steps // 3,
-                        "-validBatches",
-                        1,
-                    ),
+                    *("-trainMode", mode, "-maxSteps", args.steps, "-logEvery", args.steps // 3, "-validBatches", 1),
                     *("-devices", "cpu", "-outDir", folder / mode),
                 )
                 records = [json.loads(line) for line in (folder / mode / "metrics.jsonl").read_text().splitlines()]

@@ -12,11 +12,7 @@ def parser() -> Parser:
     add_model(flags)
     flags.flag("format", "the format", choices=("ctranslate2",), default="ctranslate2")
     flags.flag("output", "a new folder", required=True)
-    flags.flag(
-        "mode",
-        "fp32 or int8 weights (default: int8 for a model of 8 bits or fewer)",
-        choices=("full", "int8"),
-    )
+    flags.flag("mode", "fp32 or int8 weights (default: int8 for a model of 8 bits or fewer)", choices=("full", "int8"))
     return flags
 
 

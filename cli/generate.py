@@ -8,11 +8,7 @@ def parser() -> Parser:
     add_inference(flags)
     flags.flag("prompt", "the text to continue", metavar="TEXT")
     flags.flag("tokens", "how many tokens to add", type=int, default=200)
-    flags.flag(
-        "temperature",
-        "0 is greedy; higher is more varied (default: 1 with -topK or -topP, else 0)",
-        type=float,
-    )
+    flags.flag("temperature", "0 is greedy; higher is more varied (default: 1 with -topK or -topP, else 0)", type=float)
     flags.flag("top_k", "draw from only this many likeliest tokens; 0 is all", type=int, default=0)
     flags.flag("top_p", "draw from the likeliest tokens that make up this share", type=float, default=1.0)
     flags.flag("seed", "seed of the draws", type=int, default=1)
@@ -31,11 +27,6 @@ def run(arguments: list[str]) -> None:
     print(
         prompt
         + model.generate(
-            prompt,
-            args.tokens,
-            temperature=args.temperature,
-            top_k=args.top_k,
-            top_p=args.top_p,
-            seed=args.seed,
+            prompt, args.tokens, temperature=args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed
         )
     )

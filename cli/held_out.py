@@ -20,9 +20,7 @@ def add_data(parser: Parser) -> None:
     )
     parser.setting("dataset")
     parser.flag(
-        "split",
-        "which of its splits (default: test if it has one, else valid)",
-        choices=("valid", "test", "all"),
+        "split", "which of its splits (default: test if it has one, else valid)", choices=("valid", "test", "all")
     )
     parser.setting("encoding")
     parser.setting("columns")

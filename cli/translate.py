@@ -43,10 +43,7 @@ def run(arguments: list[str]) -> None:
     beside = args.score or args.prefixes
     partners = read_lines(Path(beside), args.encoding) if beside else iter(())
     done = 0
-    with (
-        output_writer(args.output) as write,
-        progress("Translating", bool(args.output), unit=" lines") as bar,
-    ):
+    with output_writer(args.output) as write, progress("Translating", bool(args.output), unit=" lines") as bar:
         for lines in input_groups(args.input, args.encoding):
             for number, line in enumerate(lines, done + 1):
                 check_length(line, number)

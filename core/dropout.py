@@ -42,10 +42,7 @@ def dropout(x: Tensor, p: float, residual: Tensor | None = None) -> Tensor:
         stride = min(width, (_WINDOW - width) // rows)
         if stride >= min(width, 8):
             # PyTorch's generator picks the offset, so whatever replays that generator replays the mask.
-            pool, offset = (
-                _pool(p, (x if residual is None else residual).dtype),
-                int(torch.randint(_OFFSETS, ())),
-            )
+            pool, offset = (_pool(p, (x if residual is None else residual).dtype), int(torch.randint(_OFFSETS, ())))
             return _Masked.apply(x, pool.as_strided((rows, width), (stride, 1), offset).view(x.shape), residual)
     x = nn.functional.dropout(x, p) if p else x
     return x if residual is None else residual + x

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from transept.core.checkpoint import Checkpoint, load_weights
 from transept.core.errors import UserError
+from transept.core.linear import PackedLinear
 from transept.core.machine import choose_devices, computes_in
 from transept.core.quantization.aware import is_range
 from transept.core.quantization.integer import HalfLinear, IntegerEmbedding, IntegerLinear
@@ -36,7 +37,14 @@ class _Unfilled(TorchFunctionMode):
 
 def skeleton(checkpoint: Checkpoint, build: Builder[M]) -> M:
     with _Unfilled():
-        return build(checkpoint.settings, checkpoint.tokenizers)
+        return build(checkpoint.settings, checkpoint.tokenizers).eval().requires_grad_(False)
+
+
+def plain_model(checkpoint: Checkpoint, build: Builder[M]) -> M:
+    """The model on the CPU, with ordinary layers and fp32 weights."""
+    model = skeleton(checkpoint, build)
+    load_weights(model, {name: w for name, w in float_weights(checkpoint, model).items() if not is_range(name)})
+    return model
 
 
 def scheme_for(
@@ -77,10 +85,10 @@ def load_model(
     """The model, and a description of the arithmetic that it really uses."""
     target = choose_devices([] if device is None else [device])[0]
     scheme = scheme_for(checkpoint, mode, weight_bits, activation_bits)
-    model = skeleton(checkpoint, build).eval().requires_grad_(False)
     if scheme is None:
-        load_weights(model, {name: w for name, w in float_weights(checkpoint, model).items() if not is_range(name)})
-        return model, _make_half(model.to(target), target) if mode == "half" else _make_full(model.to(target))
+        model = plain_model(checkpoint, build).to(target)
+        return model, _make_half(model, target) if mode == "half" else _make_full(model)
+    model = skeleton(checkpoint, build)
     kernel, bits = choose_kernel(target, scheme.weight_bits, scheme.activation_bits)
     if simulate:
         kernel, bits = Simulated, scheme.activation_bits
@@ -96,11 +104,7 @@ def load_model(
 
 
 def write_integers(
-    checkpoint: Checkpoint,
-    build: Builder[M],
-    output: str | Path,
-    weight_bits: int | None,
-    activation_bits: int | None,
+    checkpoint: Checkpoint, build: Builder[M], output: str | Path, weight_bits: int | None, activation_bits: int | None
 ) -> Scheme:
     """Store the model as integers: by default int8, or at the widths that it was trained for."""
     scheme = scheme_for(checkpoint, "custom", weight_bits, activation_bits)
@@ -110,6 +114,7 @@ def write_integers(
 
 
 def _make_full(model: nn.Module) -> str:
+    swap_modules(model, lambda _, module: PackedLinear(module) if PackedLinear.pays_for(module) else None)
     return "fp32"
 
 

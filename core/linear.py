@@ -87,3 +87,23 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(*self.operands(x))
+
+
+class PackedLinear(nn.Module):
+    """For inference in fp32: the weight is laid out for oneDNN once, where a plain product does it on every call."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 64), linear.bias
+
+    @staticmethod
+    def pays_for(module: nn.Module) -> bool:
+        """Whether `module` is a Linear on an x86 CPU, and too large to stay in the cache between calls."""
+        if not isinstance(module, nn.Linear) or not module.weight.is_cpu or module.weight.numel() < 1 << 18:
+            return False
+        return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+    def forward(self, x: Tensor) -> Tensor:
+        count = x.shape[:-1].numel()
+        y = torch.ops.mkldnn._linear_pointwise.default(padded_rows(x, x.dtype), self.packed, self.bias, "none", [], "")
+        return y[:count].view(*x.shape[:-1], y.shape[-1])

@@ -10,16 +10,7 @@ from transept.core.errors import UserError, suggest
 
 Condition = Mapping[str, tuple[Any, ...]]
 
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
 

@@ -72,12 +72,7 @@ class ProfilingTrainer(Trainer):
         self._slots = sum(batch.slots for batch in work.batches)
         if self.progress.step in self.timed:
             padding = sum(batch.padding for batch in work.batches)
-            for key, more in (
-                ("steps", 1),
-                ("tokens", work.tokens),
-                ("slots", self._slots),
-                ("padding", padding),
-            ):
+            for key, more in (("steps", 1), ("tokens", work.tokens), ("slots", self._slots), ("padding", padding)):
                 self.found[key] += more
         super().count(work)
 

@@ -49,9 +49,7 @@ def summarize(trainer: Trainer, began: float) -> dict[str, Any]:
 
 def write_results(trainer: Trainer, folder: Path, summary: dict[str, Any], profile: dict[str, Any] | None) -> None:
     plot_curves(
-        MetricsFile(folder, trainer.progress.metrics_length).records(),
-        trainer.task.label,
-        folder / "curves.png",
+        MetricsFile(folder, trainer.progress.metrics_length).records(), trainer.task.label, folder / "curves.png"
     )
     if profile:
         profile |= {key: summary[key] for key in ("task", "data", "device", "precision", "parameters")}

@@ -53,12 +53,7 @@ class _Conditions:
 class _Rebuilt(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        layers: Sequence[Any],
-        states: list[LayerState],
-        x: Tensor,
-        source: Tensor | None,
-        *parameters: Tensor,
+        ctx: Any, layers: Sequence[Any], states: list[LayerState], x: Tensor, source: Tensor | None, *parameters: Tensor
     ) -> Tensor:
         ctx.calls, ctx.source, ctx.parameters = [], source, parameters
         changed = other = x

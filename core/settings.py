@@ -124,11 +124,7 @@ class BlockSparseSettings:
         32, "tokens that sum up a window", low=1, when=BLOCKSPARSE | {"layout": ("fixed",)}, fixed=True
     )
     summary_groups: int = option(
-        1,
-        "summary groups that the heads take turns over",
-        low=1,
-        when=BLOCKSPARSE | {"layout": ("fixed",)},
-        fixed=True,
+        1, "summary groups that the heads take turns over", low=1, when=BLOCKSPARSE | {"layout": ("fixed",)}, fixed=True
     )
 
 
@@ -158,9 +154,7 @@ class OptimizerSettings:
     batch_size: int = option(0, "tokens a step, over all devices; 0 follows -modelType")
     optimizer: str = option("adam", "the optimizer", choices=("adam", "adamw", "muon", "sgd", "adagrad", "adafactor"))
     schedule: str = option(
-        "noam",
-        "the rate after warm-up (lm: cosine)",
-        choices=("noam", "cosine", "linear", "constant", "plateau"),
+        "noam", "the rate after warm-up (lm: cosine)", choices=("noam", "cosine", "linear", "constant", "plateau")
     )
     lr: float = option(0.0, "the peak learning rate; 0 follows the optimizer, or -noamFactor")
     noam_factor: float = option(1.0, "sets the peak to this over √(dModel · warmup)", when={"schedule": ("noam",)})

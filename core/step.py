@@ -32,10 +32,7 @@ class Loader:
     def load(self, epoch: int, index: int, split: int) -> Work:
         if self._thread:
             ready = self._ahead.get((epoch, index, split)) or self._thread.submit(self._pinned, epoch, index, split)
-            following = (
-                *divmod(epoch * self.task.steps_per_epoch + index + 1, self.task.steps_per_epoch),
-                split,
-            )
+            following = (*divmod(epoch * self.task.steps_per_epoch + index + 1, self.task.steps_per_epoch), split)
             work = ready.result()
             self._ahead = {following: self._thread.submit(self._pinned, *following)}
         else:

@@ -22,15 +22,7 @@ from transept.lm.corpus import Text, in_memory
 from transept.lm.model import Decoder, build_model
 from transept.lm.sampling import Continuation, Sampler, sample_tokens
 from transept.lm.scoring import score_stream
-from transept.lm.streams import (
-    Stream,
-    decode_text,
-    encode_blocks,
-    encode_text,
-    keeps_whitespace,
-    start_token,
-    tokenize,
-)
+from transept.lm.streams import Stream, decode_text, encode_blocks, encode_text, keeps_whitespace, start_token, tokenize
 
 LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_rounds", "batch_size")
 
@@ -114,11 +106,7 @@ def _with_lengths(stored: Settings, lengths: dict[str, Any]) -> Settings:
 
 
 def quantize(
-    model: str | Path,
-    output: str | Path,
-    *,
-    weight_bits: int | None = None,
-    activation_bits: int | None = None,
+    model: str | Path, output: str | Path, *, weight_bits: int | None = None, activation_bits: int | None = None
 ) -> None:
     """Write the model as integers: by default int8, or at the widths that it was trained for."""
     write_integers(Checkpoint.load(model, "lm"), build_model, output, weight_bits, activation_bits)

@@ -34,11 +34,7 @@ def score_stream(model: Decoder, stream: Stream, s: Settings, ranks: Ranks, max_
             batch = batch.map(lambda x: x.to(ranks.device))
             hidden, memory = model(*batch.inputs, memory, extra)
             losses, hits = model.output.score(batch.pick(hidden), batch.targets)
-            loss, correct, tokens = (
-                loss + float(losses.double().sum()),
-                correct + int(hits.sum()),
-                tokens + len(hits),
-            )
+            loss, correct, tokens = (loss + float(losses.double().sum()), correct + int(hits.sum()), tokens + len(hits))
     totals = ranks.reduce([loss, correct, tokens])
     mean = totals[0] / totals[2]
     return {

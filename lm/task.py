@@ -79,9 +79,7 @@ class LanguageTask(Task):
         (tokens,) = batch.inputs
         assert tokens is not None
         hidden, memory = model(
-            tokens,
-            [layer[self._row : self._row + len(tokens)] for layer in self.memory],
-            self.settings.ext_len,
+            tokens, [layer[self._row : self._row + len(tokens)] for layer in self.memory], self.settings.ext_len
         )
         self._next.append(memory)
         self._row += len(tokens)

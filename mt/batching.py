@@ -54,11 +54,7 @@ def collate(pairs: Tokenized, rows: np.ndarray, scored: bool = True) -> Batch:
     slots = source.size + target.size
     padding = slots - int(keep.sum()) - len(real)
     real = real if scored else real[:0]
-    inputs = (
-        torch.from_numpy(source),
-        None if keep.all() else torch.from_numpy(keep),
-        torch.from_numpy(shifted),
-    )
+    inputs = (torch.from_numpy(source), None if keep.all() else torch.from_numpy(keep), torch.from_numpy(shifted))
     return Batch(inputs, torch.from_numpy(real), torch.from_numpy(target.ravel()[real]), slots, padding)
 
 

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from transept.core.checkpoint import Checkpoint
 from transept.core.errors import UserError
-from transept.core.inference import load_model, scheme_for, write_integers
+from transept.core.inference import plain_model, scheme_for, write_integers
 from transept.core.log import log
 from transept.core.quantization.integer import quantize_weight
 from transept.core.quantization.scheme import Scheme, largest
@@ -66,11 +65,7 @@ _TOKENIZING = {
 
 
 def quantize(
-    model: str | Path,
-    output: str | Path,
-    *,
-    weight_bits: int | None = None,
-    activation_bits: int | None = None,
+    model: str | Path, output: str | Path, *, weight_bits: int | None = None, activation_bits: int | None = None
 ) -> None:
     """Write the model as integers: by default int8, or at the widths that it was trained for."""
     write_integers(Checkpoint.load(model, "mt"), build_model, output, weight_bits, activation_bits)
@@ -94,7 +89,7 @@ def export_ctranslate2(model: str | Path, output: str | Path, *, mode: str | Non
         log.info(
             "CTranslate2 treats activations in its own way, not as this model was quantized, so outputs can differ."
         )
-    spec = _specification(load_model(checkpoint, build_model, "full", "cpu")[0], checkpoint, scheme)
+    spec = _specification(plain_model(checkpoint, build_model), checkpoint, scheme)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -122,15 +117,13 @@ def _refuse_inexpressible(s: Settings) -> None:
 def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | None) -> Any:
     try:
         from ctranslate2 import specs
+        from ctranslate2.specs.attention_spec import MultiHeadAttentionSpec
     except ImportError:
         raise UserError("Export needs CTranslate2: pip install ctranslate2") from None
     s = checkpoint.settings
     activation = {"relu": "RELU", "gelu": "GELU", "quickgelu": "GELUSigmoid"}[s.activation]
     spec = specs.TransformerSpec.from_config(
-        (s.encoder_layers, s.decoder_layers),
-        s.heads,
-        pre_norm=s.norm == "pre",
-        activation=specs.Activation[activation],
+        (s.encoder_layers, s.decoder_layers), s.heads, pre_norm=s.norm == "pre", activation=specs.Activation[activation]
     )
 
     def fill(theirs: Any, ours: Any) -> None:
@@ -148,9 +141,6 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
     fill(spec.encoder.embeddings[0], model.source_embeddings.tokens)
     fill(spec.decoder.embeddings, model.target_embeddings.tokens)
     fill(spec.decoder.projection, model.output.projection)
-    if s.positions == "rotary":
-        for layer in (*spec.encoder.layer, *spec.decoder.layer):
-            layer.self_attention.rotary_dim, layer.self_attention.rotary_interleave = np.int32(0), False
     for theirs, embeddings, stack in (
         (spec.encoder, model.source_embeddings, model.encoder),
         (spec.decoder, model.target_embeddings, model.decoder),
@@ -161,13 +151,12 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
             if embeddings.positions
             else torch.zeros(s.max_positions, s.d_model)
         )
-        theirs.position_encodings.encodings, theirs.scale_embeddings = (
-            table.contiguous().numpy(),
-            s.scale_embeddings,
-        )
+        theirs.position_encodings.encodings, theirs.scale_embeddings = (table.contiguous().numpy(), s.scale_embeddings)
         if s.norm == "pre":
             fill(theirs.layer_norm, stack.norm)
         for their_layer, layer in zip(theirs.layer, stack.each_layer()):
+            if s.positions == "rotary":
+                their_layer.self_attention = MultiHeadAttentionSpec(True, rotary_dim=0, rotary_interleave=False)
             _fill_layer(their_layer, layer, fill)
     spec.config.add_source_eos, spec.config.layer_norm_epsilon = True, 1e-5
     spec.register_source_vocabulary(checkpoint.tokenizers[0].pieces)
@@ -203,11 +192,6 @@ def _write_tokenizing(folder: Path, tokenizers: list[Tokenizer], s: Settings) ->
         part.format(source=s.source_lang, target=s.target_lang) for part in _TOKENIZING[kind]
     )
     example = _EXAMPLE.format(
-        imports=imports,
-        setup=setup,
-        split=split,
-        join=join,
-        longest=s.max_length,
-        no_unk=kind in ("subword", "byte"),
+        imports=imports, setup=setup, split=split, join=join, longest=s.max_length, no_unk=kind in ("subword", "byte")
     )
     (folder / "example.py").write_text(example, encoding="utf-8")

@@ -99,11 +99,7 @@ def beam_search(
             rows = torch.tensor(open_rows, device=source.device)
             parents, tokens = (x.gather(1, going_on)[rows].flatten() for x in (parents, tokens))
             decoding.select(parents, rows if len(rows) < len(sentences) else None)
-            said, scores, sentences = (
-                torch.cat([said[parents], tokens[:, None]], 1),
-                scores[rows],
-                sentences[rows],
-            )
+            said, scores, sentences = (torch.cat([said[parents], tokens[:, None]], 1), scores[rows], sentences[rows])
     return [sorted(hypotheses, reverse=True)[:beam] for hypotheses in found]
 
 

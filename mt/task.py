@@ -84,11 +84,7 @@ class TranslationTask(Task):
         for rows in chosen[self.ranks.rank :: self.ranks.size]:
             batch = collate(self.valid, rows).map(lambda x: x.to(self.ranks.device))
             losses, hits = model.output.score(batch.pick(model(*batch.inputs)), batch.targets)
-            loss, correct, tokens = (
-                loss + float(losses.double().sum()),
-                correct + int(hits.sum()),
-                tokens + len(hits),
-            )
+            loss, correct, tokens = (loss + float(losses.double().sum()), correct + int(hits.sum()), tokens + len(hits))
             pairs += [self.valid_texts[row] for row in rows]
         translations = Translator(model, self.tokenizers, self.settings).translate([source for source, _ in pairs])
         scored = [

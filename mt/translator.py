@@ -100,10 +100,7 @@ class Translator:
     @torch.inference_mode()
     def score(self, sources: Iterable[str], targets: Iterable[str], *, batch_size: int = 0) -> list[tuple[float, int]]:
         """For each given translation: its log-probability, and its number of tokens with the end marker."""
-        lefts, rights = (
-            self.source_tokenizer.encode(_lines(sources)),
-            self.target_tokenizer.encode(_lines(targets)),
-        )
+        lefts, rights = (self.source_tokenizer.encode(_lines(sources)), self.target_tokenizer.encode(_lines(targets)))
         if len(lefts) != len(rights):
             raise UserError(f"There are {len(lefts)} sources but {len(rights)} translations to score.")
         for number, pair in enumerate(zip(lefts, rights), 1):

@@ -67,12 +67,7 @@ def comparison_table(rows: list[dict[str, Any]]) -> Table:
             f"{row['tokensPerSecond']:,.0f}",
             size(row["peakMemoryBytes"]),
         ]
-        return [
-            row["name"],
-            *counts,
-            *held * tensors,
-            *(f"{row[key]:.4g}" if key in row else "" for key in metrics),
-        ]
+        return [row["name"], *counts, *held * tensors, *(f"{row[key]:.4g}" if key in row else "" for key in metrics)]
 
     return Table("Comparison", header, [cells(row) for row in rows])
 
@@ -88,9 +83,7 @@ def plot_comparison(rows: list[dict[str, Any]], path: Path) -> None:
         times.barh(places, seconds, left=left, label=phase)
         left = [a + b for a, b in zip(left, seconds)]
     times.set_yticks(
-        places,
-        [row["name"] + (f" ({row['failure']})" if "failure" in row else "") for row in rows],
-        parse_math=False,
+        places, [row["name"] + (f" ({row['failure']})" if "failure" in row else "") for row in rows], parse_math=False
     )
     times.set(xlabel="seconds a step", ylim=(len(rows) - 0.5, -0.5))
     times.legend(fontsize="small", ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
@@ -98,9 +91,7 @@ def plot_comparison(rows: list[dict[str, Any]], path: Path) -> None:
         for row in curves:
             totals = [sum(levels) / 2**20 for levels in zip(*row["memory"]["curve"].values())]
             memory.plot(
-                [i / len(totals) for i in range(len(totals))],
-                totals,
-                label=" " + row["name"].replace("$", r"\$"),
+                [i / len(totals) for i in range(len(totals))], totals, label=" " + row["name"].replace("$", r"\$")
             )
         memory.set(xlabel="share of the step's allocations", ylabel="tensor memory (MiB)", ylim=(0, None))
         memory.legend(fontsize="small")

@@ -73,11 +73,7 @@ def _memory(report: dict[str, Any]) -> Iterator[Finding]:
     activations, optimizer = (memory["atPeak"][kind] / memory["peakBytes"] for kind in ("activations", "optimizer"))
     settings = report["settings"]
     if activations > 0.6 and not (settings["recompute"] or settings["reversible"]):
-        yield (
-            0.05,
-            f"Activations are {activations:.0%} of the peak memory.",
-            "-recompute, or a higher -batchSplit",
-        )
+        yield (0.05, f"Activations are {activations:.0%} of the peak memory.", "-recompute, or a higher -batchSplit")
     if optimizer > 0.4 and settings.get("momentBits") == 32:
         yield (
             0.04,

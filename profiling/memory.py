@@ -20,10 +20,7 @@ class MemoryTracker(TorchDispatchMode):
     """
 
     def __init__(
-        self,
-        parameters: Sequence[Tensor],
-        optimizer_state: Callable[[], Iterable[Tensor]],
-        phase: Callable[[], str],
+        self, parameters: Sequence[Tensor], optimizer_state: Callable[[], Iterable[Tensor]], phase: Callable[[], str]
     ) -> None:
         super().__init__()
         self._parameters, self._optimizer_state, self._phase = parameters, optimizer_state, phase

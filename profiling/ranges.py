@@ -31,12 +31,7 @@ class Timed:
 
     def as_dict(self) -> dict[str, Any]:
         children = [child.as_dict() for child in self.children.values()]
-        own = {
-            "name": self.name,
-            "calls": self.calls,
-            "seconds": self.seconds,
-            "maxSeconds": self.max_seconds,
-        }
+        own = {"name": self.name, "calls": self.calls, "seconds": self.seconds, "maxSeconds": self.max_seconds}
         return own | {"children": children}
 
 

@@ -91,8 +91,5 @@ def _completed(report: dict[str, Any]) -> dict[str, Any]:
 def as_text(report: dict[str, Any]) -> str:
     findings = [f"  {n}. {f['finding']} Try {f['try']}." for n, f in enumerate(report["findings"], 1)]
     return "\n\n".join(
-        [
-            *(table.text() for table in tables(report)),
-            "\n".join(["Findings", *(findings or ["  Nothing stands out."])]),
-        ]
+        [*(table.text() for table in tables(report)), "\n".join(["Findings", *(findings or ["  Nothing stands out."])])]
     )

@@ -91,10 +91,7 @@ def _facts(r: dict[str, Any]) -> Iterator[list[str]]:
         yield ["Padding", f"{r['paddingShare']:.1%}"]
     if "flopsPerSecond" in r:
         achieved, rate = r["flopsPerSecond"], r["productRate"]
-        yield [
-            "Arithmetic",
-            f"{achieved / 1e9:,.0f} GFLOP/s, {achieved / rate:.0%} of the measured {rate / 1e9:,.0f}",
-        ]
+        yield ["Arithmetic", f"{achieved / 1e9:,.0f} GFLOP/s, {achieved / rate:.0%} of the measured {rate / 1e9:,.0f}"]
     if "memory" in r:
         yield ["Peak tensor memory", size(r["memory"]["peakBytes"])]
     if r["kernelCount"]:
@@ -122,10 +119,7 @@ def _tree(title: str, tree: list[dict[str, Any]]) -> Table:
         for depth, n in nodes
     ]
     return Table(
-        title,
-        ["range", "calls", "total", "self", "mean", "maximum"],
-        rows,
-        [n["seconds"] / whole for _, n in nodes],
+        title, ["range", "calls", "total", "self", "mean", "maximum"], rows, [n["seconds"] / whole for _, n in nodes]
     )
 
 

@@ -42,10 +42,7 @@ class _Measured:
             starts, ends = self.starts[outermost], np.maximum.accumulate(self.ends[outermost])
             at = (np.searchsorted(starts, thread.launches, "right") - 1).clip(0)
             inside = (starts[at] <= thread.launches) & (thread.launches <= ends[at])
-            self.widened = (
-                np.where(inside, starts[at], thread.launches),
-                np.where(inside, ends[at], thread.launches),
-            )
+            self.widened = (np.where(inside, starts[at], thread.launches), np.where(inside, ends[at], thread.launches))
 
     def launched_inside(self, threads: list["_Measured"]) -> tuple[np.ndarray, np.ndarray]:
         """Kernels, and their time, for each range.
@@ -64,9 +61,7 @@ class _Measured:
         return counts, times
 
 
-def range_totals(
-    processes: Mapping[int, list[Thread]],
-) -> tuple[list[dict[str, Any]], dict[int, list[dict[str, Any]]]]:
+def range_totals(processes: Mapping[int, list[Thread]]) -> tuple[list[dict[str, Any]], dict[int, list[dict[str, Any]]]]:
     """Totals by name, longest first: over all processes, and for each."""
     grouped = functools.cache(group_name)
     rows = {}
@@ -78,8 +73,7 @@ def range_totals(
     if len(rows) <= 1:
         return next(iter(each.values()), []), each
     return _by_name(
-        [name for names, _ in rows.values() for name in names],
-        np.concatenate([v for _, v in rows.values()], 1),
+        [name for names, _ in rows.values() for name in names], np.concatenate([v for _, v in rows.values()], 1)
     ), each
 
 
@@ -91,13 +85,7 @@ def _by_name(names: list[str], values: np.ndarray) -> list[dict[str, Any]]:
     np.maximum.at(longest, which, values[0])
     totals = [
         range_row(
-            name,
-            calls[i],
-            total[i] / 1e9,
-            own[i] / 1e9,
-            int(longest[i]) / 1e9,
-            int(kernels[i]),
-            kernel_time[i] / 1e9,
+            name, calls[i], total[i] / 1e9, own[i] / 1e9, int(longest[i]) / 1e9, int(kernels[i]), kernel_time[i] / 1e9
         )
         for name, i in numbers.items()
     ]
@@ -105,13 +93,7 @@ def _by_name(names: list[str], values: np.ndarray) -> list[dict[str, Any]]:
 
 
 def range_row(
-    name: str,
-    calls: int,
-    seconds: float,
-    own: float,
-    longest: float,
-    kernels: int = 0,
-    kernel_seconds: float = 0.0,
+    name: str, calls: int, seconds: float, own: float, longest: float, kernels: int = 0, kernel_seconds: float = 0.0
 ) -> dict[str, Any]:
     return {
         "name": name,

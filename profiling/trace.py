@@ -17,13 +17,7 @@ _NVTX, _KERNELS, _COPIES, _SETS = (
 )
 _LAUNCHES = ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER")
 _PUSH_POP, _START_END = (59, 70), (60, 71)
-_COPY_KINDS = {
-    1: "host to device",
-    2: "device to host",
-    8: "device to device",
-    9: "host to host",
-    10: "peer to peer",
-}
+_COPY_KINDS = {1: "host to device", 2: "device to host", 8: "device to device", 9: "host to host", 10: "peer to peer"}
 
 
 class _Export:
@@ -101,11 +95,7 @@ def _threads(export: _Export, last_kernel: int) -> dict[int, Thread]:
 
 
 def _attach_launches(
-    export: _Export,
-    threads: dict[int, Thread],
-    process: np.ndarray,
-    correlation: np.ndarray,
-    durations: np.ndarray,
+    export: _Export, threads: dict[int, Thread], process: np.ndarray, correlation: np.ndarray, durations: np.ndarray
 ) -> None:
     """A kernel meets the call that launched it by their process and correlation number."""
     times, thread_ids, numbers = np.concatenate(
@@ -122,10 +112,7 @@ def _attach_launches(
     for identity in np.unique(thread_ids[launch]).tolist():
         own = thread_ids[launch] == identity
         by_time = times[launch][own].argsort()
-        threads[identity].launches, threads[identity].durations = (
-            times[launch][own][by_time],
-            durations[own][by_time],
-        )
+        threads[identity].launches, threads[identity].durations = (times[launch][own][by_time], durations[own][by_time])
 
 
 def _kernel_totals(export: _Export, names: np.ndarray, durations: np.ndarray) -> list[dict[str, Any]]:
@@ -147,12 +134,7 @@ def _copy_totals(copies: np.ndarray) -> list[dict[str, Any]]:
         start, end, *_, size = copies[:, copies[4] == kind]
         name = _COPY_KINDS.get(kind, f"kind {kind}")
         totals.append(
-            {
-                "name": name,
-                "calls": len(start),
-                "seconds": int((end - start).sum()) / 1e9,
-                "bytes": int(size.sum()),
-            }
+            {"name": name, "calls": len(start), "seconds": int((end - start).sum()) / 1e9, "bytes": int(size.sum())}
         )
     return totals
 

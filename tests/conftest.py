@@ -69,12 +69,7 @@ def language_run(isolated, tmp_path_factory):
             "mem_len": 16,
         }
         return lm.train(
-            out_dir=str(folder / "run"),
-            devices="cpu",
-            tokenizer="word",
-            max_steps=250,
-            valid_every=250,
-            **shape,
+            out_dir=str(folder / "run"), devices="cpu", tokenizer="word", max_steps=250, valid_every=250, **shape
         )
 
 

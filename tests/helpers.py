@@ -55,15 +55,7 @@ FAMILIES = ["dense", "local", "lsh", "adaptive", "relative0"]
 
 def settings_for(**values):
     """Resolved settings of a minute model with no dropout."""
-    shape = {
-        "layers": 2,
-        "d_model": 16,
-        "heads": 2,
-        "d_ff": 24,
-        "dropout": 0,
-        "label_smoothing": 0,
-        "max_length": 48,
-    }
+    shape = {"layers": 2, "d_model": 16, "heads": 2, "d_ff": 24, "dropout": 0, "label_smoothing": 0, "max_length": 48}
     return with_recipe(load_settings(**shape | values), MODEL_TYPES["tiny"])
 
 

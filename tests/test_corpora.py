@@ -138,8 +138,7 @@ def test_files_of_different_lengths_stop_the_run_before_it_has_a_folder():
 
 def test_a_folder_of_splits_under_their_other_names():
     corpus = open_corpus(
-        write_corpus("data", train=[("a\tb", "c")], dev=PAIRS, test_2016=PAIRS[:1], test2=PAIRS[1:]),
-        load_settings(),
+        write_corpus("data", train=[("a\tb", "c")], dev=PAIRS, test_2016=PAIRS[:1], test2=PAIRS[1:]), load_settings()
     )
     assert [list(split.read()) for split in (corpus.train, corpus.valid, *corpus.tests)] == [
         [("a\tb", "c")],

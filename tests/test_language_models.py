@@ -36,11 +36,7 @@ def test_a_zip_is_read_as_bytes_and_split_90_5_5():
     with zipfile.ZipFile("enwik8.zip", "w") as archive:
         archive.writestr("enwik8", content)
     streams = [tokenize(text, ByteTokenizer(0)) for text in texts("enwik8.zip", tokenizer="byte")[1].values()]
-    assert [bytes(stream.tokens[1:]) for stream in streams] == [
-        content[:900],
-        content[900:950],
-        content[950:],
-    ]
+    assert [bytes(stream.tokens[1:]) for stream in streams] == [content[:900], content[900:950], content[950:]]
 
 
 @pytest.mark.parametrize("separator", ["\n", " "])
@@ -156,14 +152,7 @@ def test_a_shorter_validation_target_gives_its_length_to_the_memory():
 def test_generate_continues_the_prompt(language_run, command):
     def generate(*options):
         return command(
-            "generate",
-            "-trainedModel",
-            language_run.folder,
-            "-prompt",
-            "The quiet fox",
-            "-tokens",
-            40,
-            *options,
+            "generate", "-trainedModel", language_run.folder, "-prompt", "The quiet fox", "-tokens", 40, *options
         )[1]
 
     assert generate().startswith("The quiet fox found a ") and "home.\n" in generate()
@@ -173,11 +162,7 @@ def test_generate_continues_the_prompt(language_run, command):
 
 @pytest.mark.parametrize(
     ("sampler", "expected"),
-    [
-        (Sampler(1), [5, 3, 1.5, 0.5]),
-        (Sampler(0.5, top_k=2), [25, 9, 0, 0]),
-        (Sampler(1, top_p=0.85), [5, 3, 1.5, 0]),
-    ],
+    [(Sampler(1), [5, 3, 1.5, 0.5]), (Sampler(0.5, top_k=2), [25, 9, 0, 0]), (Sampler(1, top_p=0.85), [5, 3, 1.5, 0])],
 )
 def test_sampling_draws_from_the_right_distribution(sampler, expected):
     generator, log_probs = torch.Generator().manual_seed(0), torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
@@ -207,14 +192,7 @@ def test_a_span_grows_to_reach_a_distant_token():
     for _ in range(150_000):
         (back,) = chance.choices([0, 5, 10, 15, 20], [15, 12, 6, 6, 61])
         letters.append(letters[-back] if back else chance.choice("abcdefghijklmnopqrst"))
-    shape = MICRO | {
-        "d_model": 32,
-        "batch_size": 768,
-        "context": 48,
-        "tokenizer": "char",
-        "dropout": 0,
-        "warmup": 10,
-    }
+    shape = MICRO | {"d_model": 32, "batch_size": 768, "context": 48, "tokenizer": "char", "dropout": 0, "warmup": 10}
     shape |= {"attention": "adaptive", "span_ramp": 8, "lr": 0.02, "max_steps": 190}
     free, held = (lm.train("".join(letters), **shape, span_limit=limit) for limit in (64, 8))
     assert free.summary["validation"]["maxSpan"] > 20

@@ -77,8 +77,7 @@ def test_adaptive_softmax_is_pytorchs(options, device):
         else embedding.tables[2].weight[17]
     )
     torch.testing.assert_close(
-        embedding(torch.tensor([[29, 0]], device=device))[0],
-        torch.stack([projected, embedding.tables[0].weight[0]]),
+        embedding(torch.tensor([[29, 0]], device=device))[0], torch.stack([projected, embedding.tables[0].weight[0]])
     )
 
 

@@ -10,7 +10,7 @@ from transept.core.attention.state import KeyValueCache, LayerState
 from transept.core.dropout import dropout
 from transept.core.embeddings import LearnedPositions
 from transept.core.layers import FeedForward
-from transept.core.linear import linear
+from transept.core.linear import PackedLinear, linear
 from transept.core.prepare import prepare
 from transept.core.ranks import Ranks
 from transept.lm.model import Decoder
@@ -18,10 +18,7 @@ from transept.mt.model import Transformer
 
 
 def translation_batch(device="cpu"):
-    source, target = (
-        torch.randint(4, 30, (3, 21), device=device),
-        torch.randint(4, 30, (3, 19), device=device),
-    )
+    source, target = (torch.randint(4, 30, (3, 21), device=device), torch.randint(4, 30, (3, 19), device=device))
     return source, torch.arange(21, device=device) < torch.tensor([[21], [9], [2]], device=device), target
 
 
@@ -61,11 +58,7 @@ def test_the_transformer_is_pytorchs(norm):
     source, keep, target = translation_batch()
     future = torch.ones(19, 19, dtype=torch.bool).triu(1)
     expected = theirs(
-        embedded(source),
-        embedded(target),
-        tgt_mask=future,
-        src_key_padding_mask=~keep,
-        memory_key_padding_mask=~keep,
+        embedded(source), embedded(target), tgt_mask=future, src_key_padding_mask=~keep, memory_key_padding_mask=~keep
     )
     torch.testing.assert_close(ours(source, keep, target), expected, rtol=1e-6, atol=1e-6)
 
@@ -194,3 +187,11 @@ def test_dropout_drops_its_share_anew_each_time(shape):
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.25**2, abs=0.01)
     assert ((first[1:] == 0) & (first[:-1] == 0)).float().mean() == pytest.approx(0.25**2, abs=0.01)
     torch.testing.assert_close(torch.autograd.grad(second.sum(), x)[0], second)
+
+
+@pytest.mark.parametrize("rows", [1, 37])
+def test_a_packed_linear_equals_the_plain_one(rows):
+    linear, x = jitter(torch.nn.Linear(512, 515)).requires_grad_(False), torch.randn(rows, 3, 512)
+    if not PackedLinear.pays_for(linear):
+        pytest.skip("oneDNN does not serve this CPU")
+    torch.testing.assert_close(PackedLinear(linear)(x), linear(x), rtol=1e-4, atol=1e-4)

@@ -41,11 +41,7 @@ def test_the_clock_shortens_the_warm_up_and_drives_the_decay():
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [
-        ("cosine", lambda x: (1 + math.cos(math.pi * x)) / 2),
-        ("linear", lambda x: 1 - x),
-        ("constant", lambda x: 1),
-    ],
+    [("cosine", lambda x: (1 + math.cos(math.pi * x)) / 2), ("linear", lambda x: 1 - x), ("constant", lambda x: 1)],
 )
 def test_each_schedule_warms_up_then_decays_to_its_floor(name, shape):
     _, actual = rates(109, schedule=name, warmup=10, lr=0.01, min_lr=0.001)

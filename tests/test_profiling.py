@@ -33,13 +33,7 @@ def by_name(report):
 
 @pytest.mark.parametrize(
     ("name", "group"),
-    [
-        ("Batch: 17", "Batch"),
-        ("Copy 3", "Copy"),
-        ("Step 1 to 9", "Step N to N"),
-        ("layers.0", "layers.0"),
-        ("7", "7"),
-    ],
+    [("Batch: 17", "Batch"), ("Copy 3", "Copy"), ("Step 1 to 9", "Step N to N"), ("layers.0", "layers.0"), ("7", "7")],
 )
 def test_numbered_ranges_are_grouped(name, group):
     assert group_name(name) == group
@@ -111,10 +105,7 @@ def test_the_flop_count_agrees_with_pytorchs(dropout, device):
     with FlopCounter() as ours:
         stepper.step(0, 0.0)
     stepper.precision.backward = lambda: sdpa_kernel(SDPBackend.MATH)
-    with (
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-        FlopCounterMode(display=False) as theirs,
-    ):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), FlopCounterMode(display=False) as theirs:
         stepper.step(0, 0.0)
     assert ours.flops == pytest.approx(theirs.get_total_flops(), rel=0.05)
 
@@ -151,23 +142,13 @@ def test_kernels_belong_to_the_range_that_launched_them():
         (1, 2, 50, 60, "Layer"),
         (2, 1, 0, None, "Step: 2"),
     ]
-    kernels = [
-        (1, 1, 20, 7, 200, 203),
-        (1, 2, 55, 8, 210, 215),
-        (1, 2, 70, 9, 212, 220),
-        (2, 1, 20, 7, 300, 400),
-    ]
+    kernels = [(1, 1, 20, 7, 200, 203), (1, 2, 55, 8, 210, 215), (1, 2, 70, 9, 212, 220), (2, 1, 20, 7, 300, 400)]
     report = write_trace(ranges, kernels)
     totals = {
         name: [round(1e9 * r[key]) for key in ("seconds", "selfSeconds", "kernelSeconds")]
         for name, r in by_name(report).items()
     }
-    assert totals == {
-        "Step": [500, 430, 116],
-        "Forward": [20, 20, 3],
-        "Backward": [50, 50, 13],
-        "Layer": [10, 10, 5],
-    }
+    assert totals == {"Step": [500, 430, 116], "Forward": [20, 20, 3], "Backward": [50, 50, 13], "Layer": [10, 10, 5]}
     assert [(d["process"], d["kernelCount"], d["idleShare"]) for d in report["devices"]] == [
         (1, 3, pytest.approx(0.35)),
         (2, 1, 0),
@@ -191,10 +172,10 @@ def test_range_names_stay_text():
 def test_the_real_gpu_trace(real_data, command):
     report = json.loads(command("profile", "report", real_data / "nsys/t4-power-iteration.sqlite", "-json")[1])
     assert (report["kernelCount"], round(report["kernelSeconds"] * 1e9)) == (3689, 1_131_742_684)
-    assert (
-        by_name(report)["Loop"]["kernelCount"],
-        round(by_name(report)["Loop"]["kernelSeconds"] * 1e9),
-    ) == (3677, 1_129_090_520)
+    assert (by_name(report)["Loop"]["kernelCount"], round(by_name(report)["Loop"]["kernelSeconds"] * 1e9)) == (
+        3677,
+        1_129_090_520,
+    )
     assert sum(row["calls"] for row in report["ranges"]) == 786 and sum(row["calls"] for row in report["copies"]) == 89
 
 
@@ -262,15 +243,7 @@ def test_profile_nsys_captures_only_the_steps_after_the_warm_up(real_nsys, comma
 
 def test_compare_gives_a_row_to_each_variant_even_out_of_memory(command):
     status, out, _ = command(
-        "profile",
-        "compare",
-        "trainMode=manmp",
-        "dModel=65536 dFf=1048576 layers=9",
-        "-steps",
-        2,
-        "-json",
-        "--",
-        *SMALL,
+        "profile", "compare", "trainMode=manmp", "dModel=65536 dFf=1048576 layers=9", "-steps", 2, "-json", "--", *SMALL
     )
     fits, huge = json.loads(out)["variants"]
     assert status == 0 and huge["failure"] == "out of memory"

@@ -57,9 +57,7 @@ def test_fake_quantization_is_pytorchs_with_a_straight_gradient(bits):
 
 
 @pytest.mark.parametrize(
-    "scheme",
-    [Scheme(), Scheme(16, 8), Scheme(3, 16, per_row=False), Scheme(4, 5, requantize_outputs=True)],
-    ids=str,
+    "scheme", [Scheme(), Scheme(16, 8), Scheme(3, 16, per_row=False), Scheme(4, 5, requantize_outputs=True)], ids=str
 )
 def test_a_layer_trains_and_deploys_the_same_formula(scheme, device):
     layer, x = QuantizedLinear(jitter(Linear(24, 10)), scheme), torch.randn(7, 24)
@@ -200,10 +198,7 @@ def test_the_model_that_ships_is_the_one_that_was_validated(options, train_copy)
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {"cutoffs": (10, 20), "div_val": 2, "attention": "relative"},
-        {"sampled_softmax": 9, "attention": "adaptive"},
-    ],
+    [{"cutoffs": (10, 20), "div_val": 2, "attention": "relative"}, {"sampled_softmax": 9, "attention": "adaptive"}],
     ids=str,
 )
 def test_language_models_quantize_too(options):
@@ -249,11 +244,7 @@ def test_the_command_reports_costs_and_sweeps(translation_run, language_run, com
     assert (
         "would overwrite"
         in command(
-            "quantize",
-            "-trainedModel",
-            translation_run.folder,
-            "-output",
-            translation_run.folder / "best.chkpt",
+            "quantize", "-trainedModel", translation_run.folder, "-output", translation_run.folder / "best.chkpt"
         )[2]
     )
 
@@ -263,24 +254,12 @@ def test_ctranslate2_runs_the_export_through_its_example(mode, translation_run, 
     pytest.importorskip("ctranslate2")
     assert (
         command(
-            "export",
-            "-trainedModel",
-            translation_run.folder,
-            "-format",
-            "ctranslate2",
-            "-output",
-            "out",
-            "-mode",
-            mode,
+            "export", "-trainedModel", translation_run.folder, "-format", "ctranslate2", "-output", "out", "-mode", mode
         )[0]
         == 0
     )
     said = subprocess.run(
-        [sys.executable, "out/example.py"],
-        input="\n".join(SOURCES),
-        capture_output=True,
-        encoding="utf-8",
-        check=True,
+        [sys.executable, "out/example.py"], input="\n".join(SOURCES), capture_output=True, encoding="utf-8", check=True
     ).stdout
     same = [
         a == b

@@ -76,10 +76,7 @@ def test_another_backend_keeps_a_presets_positions_unless_it_has_its_own():
 
 
 def test_false_means_false():
-    assert [load_settings(requantize_outputs=word).requantize_outputs for word in ("False", "true")] == [
-        False,
-        True,
-    ]
+    assert [load_settings(requantize_outputs=word).requantize_outputs for word in ("False", "true")] == [False, True]
 
 
 def test_an_edited_config_has_its_effect(train_copy):
@@ -94,22 +91,17 @@ def test_an_edited_config_has_its_effect(train_copy):
 def test_a_runs_config_repeats_it(train_copy):
     first = train_copy(optimizer="muon", attention="lsh", bucket_size=4)
     assert_same_weights(
-        first.folder,
-        mt.train(copy_pairs(60), copy_pairs(9, seed=1), config=first.folder / "config.toml").folder,
+        first.folder, mt.train(copy_pairs(60), copy_pairs(9, seed=1), config=first.folder / "config.toml").folder
     )
 
 
 @pytest.mark.parametrize(
-    "command_name",
-    ["", "train", "translate", "evaluate", "generate", "quantize", "export", "average", "profile"],
+    "command_name", ["", "train", "translate", "evaluate", "generate", "quantize", "export", "average", "profile"]
 )
 def test_help_does_not_import_torch(command_name):
     code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); " + COMMAND[-1]
     out = subprocess.run(
-        [sys.executable, "-c", code, *command_name.split(), "--help"],
-        capture_output=True,
-        text=True,
-        check=True,
+        [sys.executable, "-c", code, *command_name.split(), "--help"], capture_output=True, text=True, check=True
     ).stdout
     assert "usage: transept" in out and out.endswith("False\n")
 

@@ -56,21 +56,8 @@ def assert_same_runs(one, other):
         {"train_mode": "automp", "amp_dtype": "fp16", "batch_split": 2},
         {"train_mode": "manmp", "activation_ranges": "average", "quant_start_step": 2, "optimizer": "muon"},
         {"attention": "lsh", "bucket_size": 2, "reversible": True, "moment_bits": 16},
-        {
-            "task": "lm",
-            "attention": "relative",
-            "mem_len": 8,
-            "ext_len": 3,
-            "optimizer": "adafactor",
-            "batch_split": 2,
-        },
-        {
-            "task": "lm",
-            "attention": "adaptive",
-            "span_limit": 16,
-            "optimizer": "adagrad",
-            "sampled_softmax": 8,
-        },
+        {"task": "lm", "attention": "relative", "mem_len": 8, "ext_len": 3, "optimizer": "adafactor", "batch_split": 2},
+        {"task": "lm", "attention": "adaptive", "span_limit": 16, "optimizer": "adagrad", "sampled_softmax": 8},
     ],
     ids=str,
 )
@@ -288,11 +275,9 @@ def test_all_ranks_end_together(victim):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(launcher.pid, signal.SIGKILL)
-    expected = {
-        "rank": (1, "Rank 1 was killed by SIGKILL"),
-        "launcher": (-9, ""),
-        "ctrl-c": (130, "-resume run"),
-    }[victim]
+    expected = {"rank": (1, "Rank 1 was killed by SIGKILL"), "launcher": (-9, ""), "ctrl-c": (130, "-resume run")}[
+        victim
+    ]
     assert launcher.returncode == expected[0] and expected[1] in errors and "Traceback" not in errors
     step = saved("run")["training"]["progress"]["step"]
     assert mt.train(resume="run", devices="cpu", max_steps=step + 1).summary["steps"] == step + 1

@@ -3,12 +3,13 @@ import math
 import subprocess
 import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import nvtx
 import pytest
 import torch
-from helpers import MICRO, ROOT, copy_pairs, metrics, saved, stepper_for
+from helpers import BACKENDS, FAMILIES, MICRO, ROOT, copy_pairs, metrics, saved, stepper_for
 from torch.nn.functional import cross_entropy
 
 from transept import mt
@@ -84,11 +85,7 @@ def test_storage_is_chosen_without_bf16_units_and_saves_memory(monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"train_mode": "manmp", "activation_ranges": "average"},
-        {"attention": "relative", "optimizer": "muon"},
-    ],
+    [{}, {"train_mode": "manmp", "activation_ranges": "average"}, {"attention": "relative", "optimizer": "muon"}],
     ids=str,
 )
 def test_a_step_on_the_meta_device_reads_no_value_and_meets_no_cpu_tensor(options):
@@ -174,10 +171,7 @@ def test_nvtx_ranges_nest_and_balance(fail, monkeypatch, train_copy):
     else:
         train_copy()
         assert paths >= {("Fit", "EPOCH: 1", "Train", "Batch: 1", phase) for phase in PHASES}
-        assert paths >= {
-            ("Fit", "EPOCH: 1", "VAL EPOCH: 1", "Decode step: 0"),
-            ("Fit", "EPOCH: 1", "Checkpoint"),
-        }
+        assert paths >= {("Fit", "EPOCH: 1", "VAL EPOCH: 1", "Decode step: 0"), ("Fit", "EPOCH: 1", "Checkpoint")}
     assert not stack
 
 
@@ -263,3 +257,16 @@ def test_train_py_says_how_to_install_when_it_must():
     done = subprocess.run([sys.executable, "-I", "-S", ROOT / "train.py"], capture_output=True, text=True)
     assert done.returncode == 2 and "pip install -e" in done.stderr
     assert not Path("models").exists()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [*(BACKENDS[name] for name in FAMILIES[1:]), {"train_mode": "manmp", "positions": "rotary", "recompute": True}],
+    ids=str,
+)
+def test_compiled_layers_give_the_plain_gradients(options, monkeypatch):
+    """Dynamo traces as it does for -compile; only the code generation is left out."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    torch.compiler.reset()
+    plain, compiled = (stepper_for(dropout=0, compile=on, **options).step(0, 1.0)[1:] for on in (False, True))
+    torch.testing.assert_close(compiled, plain, rtol=1e-4, atol=0)

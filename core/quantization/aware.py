@@ -10,13 +10,7 @@ from torch import Tensor, nn
 from transept.core.linear import Linear
 from transept.core.quantization.integer import IntegerLinear, quantize_weight
 from transept.core.quantization.kernels import Simulated
-from transept.core.quantization.scheme import (
-    Scheme,
-    fake_quantize,
-    feeds_softmax,
-    swap_modules,
-    weight_ranges,
-)
+from transept.core.quantization.scheme import Scheme, fake_quantize, feeds_softmax, swap_modules, weight_ranges
 from transept.core.ranks import Ranks
 from transept.core.stepping import StepAware
 

@@ -34,9 +34,8 @@ class IntegerLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         bits = self.scheme.activation_bits
         levels, steps = to_levels(x.reshape(-1, x.shape[-1]), bits, self.input_range)
-        y = self.kernel(levels).mul_(steps).mul_(self.steps)
-        if self.bias is not None:
-            y += self.bias
+        y = self.kernel(levels).mul_(steps)
+        y = y.mul_(self.steps) if self.bias is None else torch.addcmul(self.bias, y, self.steps, out=y)
         if self.scheme.requantize_outputs:
             y = fake_quantize(y, bits, self.output_range)
         return y.view(*x.shape[:-1], y.shape[-1])

@@ -65,19 +65,23 @@ class OneDnn(Kernel):
 
     def __init__(self, weight: Tensor, weight_bits: int, activation_bits: int) -> None:
         self.weight = torch.ops.onednn.qlinear_prepack(weight, None)
-        self.zero_point = largest(activation_bits) + 1
+        self.offset = largest(activation_bits) + 1  # makes the activations unsigned
+        # oneDNN would sum the weights on every call to undo the offset. A bias does it, while fp32 holds every sum.
+        fits = 2 * self.offset * int(weight.abs().sum(1, dtype=torch.int32).max()) <= 1 << 24
+        self.zero_point = 0 if fits else self.offset
+        self.bias = weight.sum(1, dtype=torch.int32).float() * -self.offset if fits else None
         self.ones, self.zeros = torch.ones(len(weight)), torch.zeros(len(weight), dtype=torch.int64)
 
     def __call__(self, levels: Tensor) -> Tensor:
-        x = (levels + self.zero_point).to(torch.uint8)
-        return torch.ops.onednn.qlinear_pointwise(
+        x = (levels + self.offset).to(torch.uint8)
+        return torch.ops.onednn.qlinear_pointwise.default(
             x,
             1.0,
             self.zero_point,
             self.weight,
             self.ones,
             self.zeros,
-            None,
+            self.bias,
             1.0,
             0,
             torch.float32,
@@ -114,8 +118,5 @@ def is_exact(kernel: type[Kernel], device: torch.device, weight_bits: int, activ
         return all(
             torch.equal(multiply(rows.float().to(device)).cpu(), (rows @ weight.t()).float()) for rows in (x, x[:1])
         )
-    except (
-        RuntimeError,
-        AttributeError,
-    ):  # this build of PyTorch lacks the kernel; the caller says "simulated"
+    except (RuntimeError, AttributeError):  # this build lacks the kernel; the caller says "simulated"
         return False

@@ -68,7 +68,7 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bits: int, ranges: Tensor | None) -> Tensor:
         levels, steps = to_levels(x, bits, ranges)
-        return (levels * steps if torch.compiler.is_compiling() else levels.mul_(steps)).to(x.dtype)
+        return levels.mul_(steps).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -77,6 +77,9 @@ class _StraightThrough(torch.autograd.Function):
 
 def fake_quantize(x: Tensor, bits: int, ranges: Tensor | None = None) -> Tensor:
     """`x` rounded to its levels. The gradient passes as if it had not been."""
+    if torch.compiler.is_compiling():  # with dynamic shapes, Dynamo fails on a float constant inside a Function
+        levels, steps = to_levels(x.detach(), bits, ranges)
+        return (levels * steps).to(x.dtype) + (x - x.detach())
     return _StraightThrough.apply(x, bits, ranges)
 
 

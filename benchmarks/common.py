@@ -35,6 +35,11 @@ def transept(*arguments: Any, **options: Any) -> dict[str, Any]:
     return json.loads(run(*TRANSEPT, *arguments, "-json", **options).stdout)
 
 
+def metrics(folder: Path, split: str) -> list[dict[str, Any]]:
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [record for record in records if record["split"] == split]
+
+
 def side_by_side(work: Callable[[str], T], names: Iterable[str], jobs: int) -> list[T]:
     """For results that are not timings. Several jobs get one thread each."""
     if jobs > 1:

@@ -1,0 +1,109 @@
+"""Eole, in an environment of its own. It gets text already cut into our subwords, so its times hold no tokenizing."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common import peer_python, run
+
+from transept.core.tokenizers import SPECIALS, UNK, Tokenizer
+
+NAME = "Eole 0.6.4"
+# Runs a command and prints its peak resident memory, in KiB.
+_PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+_TRAINING = {
+    "model_path": "model",
+    "save_checkpoint_steps": 10**6,
+    "valid_steps": 10**6,
+    "batch_type": "tokens",
+    "batch_size": 2048,
+    "num_workers": 0,
+    "optim": "adam",
+    "adam_beta2": 0.98,
+    "learning_rate": 1,
+    "decay_method": "noam",
+    "warmup_steps": 400,
+    "max_grad_norm": 0,
+    "label_smoothing": 0.1,
+    "normalization": "tokens",
+    "param_init_method": "xavier_uniform",
+    "dropout": [0.1],
+    "attention_dropout": [0.1],
+    "compute_dtype": "fp32",
+    "self_attn_backend": "pytorch",
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    """One line of Eole's log."""
+
+    step: int
+    tokens_per_second: float
+    seconds: float
+
+
+def network(layers: tuple[int, int], width: int, heads: int, d_ff: int, rotary: bool = False) -> dict[str, Any]:
+    positions = "Rotary" if rotary else "SinusoidalInterleaved"
+    return {
+        "architecture": "transformer",
+        "encoder": {"layers": layers[0]},
+        "decoder": {"layers": layers[1]},
+        "hidden_size": width,
+        "heads": heads,
+        "transformer_ff": d_ff,
+        "share_embeddings": True,
+        "share_decoder_embeddings": True,
+        "embeddings": {"word_vec_size": width, "position_encoding_type": positions},
+    }
+
+
+class Eole:
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        self.folder, self.tokenizer = folder, tokenizer
+        self.python = peer_python("eole", ["eole==0.6.4", "aiohttp"])
+        folder.mkdir()
+
+    def train(
+        self, pairs: Sequence[tuple[str, str]], model: dict[str, Any], report_every: int, **training: Any
+    ) -> tuple[list[Report], int]:
+        """Its log, and its peak memory in bytes."""
+        for name, lines in zip(("train.src", "train.tgt"), zip(*pairs)):
+            self._write(name, lines)
+        vocabulary = "".join(f"{piece}\t1\n" for piece in self.tokenizer.pieces[len(SPECIALS) :])
+        (self.folder / "vocab.txt").write_text(vocabulary, encoding="utf-8")
+        config = {
+            "seed": 1,
+            "report_every": report_every,
+            "share_vocab": True,
+            **dict.fromkeys(("src_vocab", "tgt_vocab"), "vocab.txt"),
+            **dict.fromkeys(("src_vocab_size", "tgt_vocab_size"), len(self.tokenizer)),
+            "data": {"corpus_1": {"path_src": "train.src", "path_tgt": "train.tgt"}},
+            "training": _TRAINING | {"bucket_size": len(pairs)} | training,
+            "model": model,
+        }
+        (self.folder / "eole.yaml").write_text(json.dumps(config))
+        command = self.python.with_name("eole"), "train", "-config", "eole.yaml"
+        done = run(self.python, "-c", _PEAK, *command, cwd=self.folder)
+        lines = re.findall(r"Step\s+(\d+)/.*/\s*(\d+) tok/s;\s*(\d+) sec", done.stderr + done.stdout)
+        return [Report(*map(int, line)) for line in lines], 1024 * int(done.stdout.split()[-1])
+
+    def translate(self, step: int, sources: Iterable[str]) -> list[str]:
+        """Greedily, with the checkpoint of `step`."""
+        self._write("test.src", sources)
+        flags = f"-model_path model/step_{step} -src test.src -output test.out -beam_size 1 -max_length 100"
+        flags += " -batch_type sents -batch_size 128 -self_attn_backend pytorch"
+        run(self.python.with_name("eole"), "predict", *flags.split(), cwd=self.folder)
+        numbers = {piece: number for number, piece in enumerate(self.tokenizer.pieces)}
+        lines = (self.folder / "test.out").read_text(encoding="utf-8").splitlines()
+        return [self.tokenizer.decode([numbers.get(piece, UNK) for piece in line.split(" ")]) for line in lines]
+
+    def _write(self, name: str, lines: Iterable[str]) -> None:
+        pieces = self.tokenizer.pieces
+        rows = (" ".join(pieces[token] for token in row) + "\n" for row in self.tokenizer.encode(list(lines)))
+        (self.folder / name).write_text("".join(rows), encoding="utf-8")

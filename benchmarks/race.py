@@ -1,0 +1,80 @@
+"""Training time to 48 greedy BLEU on test2016, English to French: `multi30k-race`, then Eole in several settings.
+
+All get the same text, subwords and threads, in turn. A time runs from the first step to a checkpoint.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from common import metrics, parser, table, transept
+from eole_peer import NAME, Eole, network
+
+from transept import mt
+from transept.core.checkpoint import Checkpoint
+from transept.core.settings import Settings
+from transept.mt.corpus import open_corpus
+from transept.mt.scoring import corpus_bleu
+
+GOAL = 48
+OUR_SHAPE = network((2, 1), 128, 4, 256, rotary=True)
+NO_DROPOUT = {"dropout": [0.0], "attention_dropout": [0.0]}
+COSINE = {"decay_method": "cosine", "learning_rate": 0.005, "warmup_steps": 150, "max_grad_norm": 1}
+SETTINGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "our shape, cosine": (OUR_SHAPE, NO_DROPOUT | COSINE | {"train_steps": 1500}),
+    "our shape, Noam": (OUR_SHAPE, NO_DROPOUT | {"warmup_steps": 300, "train_steps": 1800}),
+    "3+2 layers, cosine": (network((3, 2), 128, 4, 384, rotary=True), NO_DROPOUT | COSINE | {"train_steps": 1200}),
+}
+Curve = list[tuple[float, float]]  # seconds and BLEU
+
+
+def plot(curves: dict[str, Curve], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axis = figure.subplots()
+    for name, curve in curves.items():
+        axis.plot(*zip(*curve), "o-", label=name, markersize=4, linewidth=1 if name.startswith(NAME) else 2.5)
+    axis.axhline(GOAL, color="grey", linestyle=":")
+    axis.set(xlabel="seconds of training", ylabel="greedy BLEU, test2016", xlim=(0, None))
+    axis.set_title("Multi30k, English to French")
+    axis.grid(alpha=0.3)
+    axis.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    flags = parser(__doc__, "Multi30k's folder")
+    flags.add_argument("--output", type=Path, default=Path("build/race"), help="for race.png and race.json")
+    args = flags.parse_args()
+    args.output.mkdir(parents=True, exist_ok=True)
+    corpus = open_corpus(args.data, Settings())
+    assert corpus.train
+    sources, references = zip(*corpus.tests[0].read())
+    curves: dict[str, Curve] = {}
+
+    def note(name: str, seconds: float, translations: list[str]) -> None:
+        curves.setdefault(name, []).append((seconds, corpus_bleu(translations, references, "fr")))
+        (args.output / "race.json").write_text(json.dumps(curves))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = Path(scratch) / "ours"
+        options = "-config multi30k-race -devices cpu -validEvery 150 -validBatches 1 -keepLast 99"
+        transept("train", *options.split(), "-datapath", args.data, "-outDir", ours)
+        for record, saved in zip(metrics(ours, "valid"), sorted(ours.glob("step*.chkpt")), strict=True):
+            note("Transept", record["seconds"], mt.Translator.load(saved, device="cpu").translate(sources))
+        for name, (model, training) in SETTINGS.items():
+            eole = Eole(Path(scratch) / name, Checkpoint.load(ours).tokenizers[0])
+            every = training["train_steps"] // 6
+            reports, _ = eole.train(list(corpus.train.read()), model, every, save_checkpoint_steps=every, **training)
+            for report in reports[1:]:
+                note(f"{NAME}, {name}", report.seconds, eole.translate(report.step, sources))
+    plot(curves, args.output / "race.png")
+    reached = {name: next((f"{s:.0f}" for s, bleu in c if bleu >= GOAL), "not reached") for name, c in curves.items()}
+    rows = ([name, reached[name], f"{curve[-1][0]:.0f}", f"{curve[-1][1]:.1f}"] for name, curve in curves.items())
+    table(["", f"seconds to {GOAL} BLEU", "seconds in all", "last BLEU"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""The docs stay true. Run as a script, this file rewrites docs/settings.md."""
+
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import fields
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from helpers import MICRO, ROOT, copy_pairs, flags, write_corpus
+
+from transept.core.config import presets
+from transept.core.options import flag, show
+from transept.core.settings import GROUPS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INTRODUCTION = """# Settings
+
+These are the flags of `transept train`. Without the dash they are TOML keys, and in snake_case Python's keywords.
+`-config` names a preset or a TOML file, and `-json` prints the run's summary.
+In the last column, R marks what may change at `-resume`, and F what `-initFrom` takes from the model.
+"""
+
+
+def settings_reference():
+    lines = [INTRODUCTION]
+    for group in GROUPS:
+        lines += [f"## {group.__doc__}\n", "| flag | default | meaning | needs | |", "| --- | --- | --- | --- | --- |"]
+        for spec in fields(group):
+            rules = spec.metadata
+            choices = f": {', '.join(f'`{choice}`' for choice in rules['choices'])}" if rules["choices"] else ""
+            needs = ", ".join(f"`{flag(name)}` {' or '.join(map(show, some))}" for name, some in rules["when"].items())
+            meaning = rules["help"].replace("<", "&lt;") + choices
+            marks = "R" * rules["adjustable"] + "F" * rules["fixed"]
+            lines.append(f"| `{flag(spec.name)}` | {show(spec.default)} | {meaning} | {needs} | {marks} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each of our commands in a page's examples, and the text piped into it."""
+    for line in (line for block in blocks(page, "sh") for line in block.splitlines()):
+        if found := re.search(r"(?:^|&& |\| |nsys profile )(?:transept |python train\.py)([^<>]*)", line):
+            piped = re.match(r"echo '(.*?)'", line)
+            yield ["train"] * ("train.py" in line) + shlex.split(found[1], comments=True), piped and piped[1]
+
+
+def test_the_settings_reference_is_current():
+    assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == settings_reference(), f"run {__file__}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_every_flag_and_preset_that_the_docs_name_exists_and_every_preset_is_named():
+    from transept.cli.main import COMMANDS
+
+    parsers = [import_module(f"transept.cli.{name}").parser() for name in COMMANDS if name != "profile"]
+    known = {name for parser in parsers for name in parser._option_string_actions} | {"-steps", "-html"}
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+    named = {word for page in PAGES for words, _ in commands(page) for word in words if re.match(r"-[a-z]", word)}
+    assert named and named | set(re.findall(r"`(-[a-z]\w*)", text)) <= known
+    assert set(re.findall(r"-config ([a-z][\w-]+)", text)) <= set(presets())
+    assert all(f"`{name}`" in text for name in presets())
+
+
+def test_the_readmes_commands_run(command, monkeypatch):
+    """As written, but with a minute corpus for the download and a few steps of a minute model."""
+    corpus = write_corpus("corpus", train=copy_pairs(60), valid=copy_pairs(9, seed=1), test=copy_pairs(9, seed=2))
+    Path("play.txt").write_text("ROMEO: to be or not to be.\n" * 400)
+    monkeypatch.setattr("transept.core.datasets.fetch", lambda name, task: corpus if task == "mt" else Path("play.txt"))
+    listed = list(commands(ROOT / "README.md"))
+    assert {"train", "translate", "evaluate", "quantize", "export", "generate"} <= {words[0] for words, _ in listed}
+    for words, piped in listed:
+        if words[0] == "train":
+            words += flags(**MICRO) + (["-profileWarmup", "1"] if "-profile" in words else ["-maxSteps", "3"])
+            words += ["-validBatches", "1"]
+        if piped:
+            Path("piped.txt").write_text(piped)
+            words += ["-input", "piped.txt"]
+        status, out, err = command(*words)
+        assert status == 0 and out.strip(), (words, err)
+
+
+@pytest.mark.parametrize("name", ["python.md", "architecture.md"])
+def test_the_python_examples_run(name):
+    examples = blocks(ROOT / "docs" / name, "python")
+    assert examples
+    subprocess.run([sys.executable, "-c", "\n".join(examples)], check=True)
+    assert len(list(Path("models").glob("*/best.chkpt"))) == len(examples)
+
+
+if __name__ == "__main__":
+    (ROOT / "docs/settings.md").write_text(settings_reference(), encoding="utf-8")

@@ -1,0 +1,78 @@
+"""What was released keeps working. The fixtures record a release, so add to them but never regenerate them."""
+
+import inspect
+import json
+import re
+import shutil
+from importlib import import_module
+from operator import attrgetter
+
+import pytest
+import torch
+from helpers import ROOT, copy_pairs, metrics
+
+from transept import lm, mt
+from transept.cli.main import main
+from transept.core.config import load_settings, presets
+from transept.core.options import camel, checked
+from transept.core.settings import OPTIONS
+from transept.profiling.reports import open_report
+
+FORMAT_1 = ROOT / "tests/fixtures/format1"
+EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text(encoding="utf-8"))
+INTERFACE = json.loads((ROOT / "tests/fixtures/interface.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("name", EXPECTED["mt"])
+def test_a_released_translator_gives_its_output(name):
+    translator, expected = mt.Translator.load(FORMAT_1 / name, device="cpu"), EXPECTED["mt"][name]
+    assert translator.translate([expected["source"]]) == [expected["translation"]]
+    assert translator.score([expected["source"]], ["B A é"])[0] == pytest.approx(expected["score"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", EXPECTED["lm"])
+def test_a_released_language_model_gives_its_output(name):
+    model, expected = lm.LanguageModel.load(FORMAT_1 / name, device="cpu"), EXPECTED["lm"][name]
+    assert model.generate("ab ", 8) == expected["continuation"]
+    assert model.evaluate("a bad cab faded " * 4)["loss"] == pytest.approx(expected["loss"], rel=1e-4)
+
+
+def test_a_released_run_resumes_and_its_config_and_profile_open():
+    shutil.copytree(FORMAT_1 / "run", "run")
+    assert load_settings("run/config.toml").d_model == 8
+    assert "Batch" in [row["name"] for row in open_report("run")["ranges"]]
+    run = mt.train(copy_pairs(60), copy_pairs(9, seed=1), resume="run", max_steps=6)
+    assert run.summary["validationLoss"] == pytest.approx(EXPECTED["resumedLoss"], rel=1e-4)
+    assert [record["step"] for record in metrics("run") if record["split"] == "train"] == [3, 6]
+
+
+def test_checkpoints_keep_their_keys(train_copy):
+    old, new = (torch.load(run / "last.chkpt", weights_only=True) for run in (FORMAT_1 / "run", train_copy().folder))
+    assert old.keys() <= new.keys()
+
+
+@pytest.mark.parametrize("name", INTERFACE["flags"])
+def test_released_flags_are_still_there(name, capsys):
+    with pytest.raises(SystemExit):
+        main([*name.split(), "-help"])
+    assert set(INTERFACE["flags"][name].split()) <= set(re.findall(r"^  (-\w+)", capsys.readouterr().out, re.MULTILINE))
+
+
+def test_released_settings_keep_their_defaults_and_choices():
+    """A checkpoint leaves out the settings that have no effect, so a default is part of the format."""
+    options = {camel(name): spec for name, spec in OPTIONS.items()}
+    for name, (default, *choices) in INTERFACE["settings"].items():
+        assert checked(options[name], default) == options[name].default, name
+        assert set(choices) <= set(options[name].metadata["choices"]), name
+    assert set(INTERFACE["presets"]) <= set(presets())
+
+
+@pytest.mark.parametrize("name", INTERFACE["python"])
+def test_released_functions_take_their_arguments(name):
+    module, _, attribute = name.partition(":")
+    found, released = attrgetter(attribute)(import_module(module)), INTERFACE["python"][name]
+    if released is not None:
+        parameters = inspect.signature(found).parameters
+        names = released.split()
+        assert [name for name in parameters if name in names] == names
+        assert all(p.default is not p.empty for name, p in parameters.items() if name not in names)

@@ -1,6 +1,7 @@
 """Sentence pairs from a table: TSV, CSV or JSON Lines."""
 
 import csv
+import functools
 import itertools
 import json
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from transept.core.errors import UserError
+from transept.core.log import log
 from transept.core.settings import Settings
 from transept.core.text import plain_name, read_lines
 from transept.mt.languages import SOURCE, TARGET, find_column, meaning
@@ -21,6 +23,7 @@ Row = tuple[int, list[str]]  # a line's number and its cells
 TABLE_SUFFIXES = (".tsv", ".csv", ".jsonl", ".ndjson")
 _LOOKAHEAD, _TITLE_ROWS = 200, 10
 _CREDIT = re.compile(r"\bCC[- ]?(BY|0)|attribution|https?://|©", re.IGNORECASE)
+_CSV_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
 _NAME_COLUMNS = "Add a header that names the languages, or give -columns, as in -columns 1 2."
 
 
@@ -35,9 +38,26 @@ def read_table(path: Path, settings: Settings) -> Iterator[Pair]:
     rows: Iterable[Row]
     if plain_name(path).endswith(".csv"):
         rows = _csv_rows(path, lines, _separator(path, head))
+    elif _has_quoted_header(head):
+        rows = _csv_rows(path, lines, "\t")
     else:
+        if any(_CSV_QUOTED.fullmatch(cell) for line in head for cell in line.split("\t")):
+            _warn_of_quotes(path)
         rows = ((number, line.split("\t")) for number, line in enumerate(lines, 1))
     return _row_pairs(path, _filled(rows), settings)
+
+
+def _has_quoted_header(head: list[str]) -> bool:
+    """Quotes in a TSV are text, unless its header shows that the program which wrote it quotes every cell."""
+    rows = (re.findall(r'(?:^|\t)"([^"\t]*)"(?=\t|$)', line) for line in head[:_TITLE_ROWS])
+    return any(sum(meaning(cell) is not None for cell in row) > 1 for row in rows)
+
+
+@functools.cache  # a table is read several times
+def _warn_of_quotes(path: Path) -> None:
+    log.warning(
+        f"{path} has cells quoted as a spreadsheet does, but in a TSV quotes are text. To drop them, name it .csv."
+    )
 
 
 def _filled(rows: Iterable[Row]) -> Iterator[Row]:

@@ -65,7 +65,7 @@ def attention_oracle(module, s, x, earlier=0, user_mask=None):
         x = x + module.positions[[min(max(first + i, 0), s.max_positions - 1) for i in range(length)]]
     if s.attention == "lsh":
         queries, values = heads(module.query_value, x)
-        keys = queries / queries.norm(dim=-1, keepdim=True)
+        queries, keys = queries * math.sqrt(s.d_head), queries / queries.norm(dim=-1, keepdim=True)
     elif s.attention in ("relative", "adaptive"):
         queries, keys, values = *heads(module.query, x), *heads(module.key_value, x)
     else:

@@ -51,6 +51,15 @@ def test_tables_as_people_save_them(content):
     assert table("a.tsv", content) == PAIRS
 
 
+def test_a_tsv_quoted_by_a_spreadsheet_is_read_as_such_or_pointed_out(caplog):
+    with Path("a.tsv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, "excel-tab", quoting=csv.QUOTE_ALL).writerows([("en", "fr"), *PAIRS])
+    assert list(read_table(Path("a.tsv"), load_settings())) == PAIRS
+    quoted = '"Say ""no""."\tDis non.\n'
+    assert table("quoted.tsv", quoted) == [('"Say ""no""."', "Dis non.")] and "name it .csv" in caplog.text
+    assert table("quoted.csv", quoted) == [('Say "no".', "Dis non.")]
+
+
 @pytest.mark.parametrize("separator", ",;")
 @pytest.mark.parametrize("header", [[], [("English", "French")]])
 def test_csv_follows_its_quoting(separator, header):

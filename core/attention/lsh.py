@@ -38,7 +38,9 @@ class LshAttention(Attention, StepAware):
 
     def project(self, x: Tensor, memory: Tensor | None, state: LayerState) -> tuple[Tensor, ...]:
         q, v = split_heads(self.query_value(x), self.heads, self.d_head)
-        return q, normalize(q, dim=-1, eps=1e-6).to(q.dtype), v
+        # Against keys of length 1, scores start √d_head times flatter than dense ones, and take long to sharpen.
+        # The projection's fixed gain makes that up.
+        return q * self.d_head**0.5, normalize(q, dim=-1, eps=1e-6).to(q.dtype), v
 
     def start_step(self, step: int) -> None:
         self._step = step

@@ -12,23 +12,12 @@ from common import TRANSEPT, parser, table
 from transept.core.settings import Settings
 from transept.mt.corpus import open_corpus
 
+FLAGS = "-modelType tiny -vocabSize 8000 -devices cpu -logEvery 1"
+
 
 def start_up(data: Path, folder: Path) -> tuple[float, int]:
     """Seconds to the end of the first step, and the most resident memory until then."""
-    flags = [
-        "-datapath",
-        data,
-        "-modelType",
-        "tiny",
-        "-vocabSize",
-        8000,
-        "-devices",
-        "cpu",
-        "-logEvery",
-        1,
-        "-outDir",
-        folder,
-    ]
+    flags = [*FLAGS.split(), "-datapath", data, "-outDir", folder]
     start, peak = time.perf_counter(), 0
     with subprocess.Popen([*TRANSEPT, "train", *map(str, flags)], stderr=subprocess.DEVNULL) as process:
         while not ((folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size):

@@ -22,7 +22,7 @@ def run(arguments: list[str]) -> None:
         path
         for model in args.trained_model
         for path in Path(model).glob("*.chkpt")
-        if path.stem[:4] in ("step", "epoc", "last")
+        if path.name.startswith(("step", "epoch", "last"))
     )
     refuse_overwrite(args.output, *args.trained_model, *inside)
     average(args.trained_model).save(Path(args.output))

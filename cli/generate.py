@@ -19,8 +19,10 @@ def run(arguments: list[str]) -> None:
     args = parser().read(arguments)
 
     from transept.core.log import log
+    from transept.core.machine import tune_process
     from transept.lm import LanguageModel
 
+    tune_process()
     model, prompt = LanguageModel.load(args.trained_model, **inference_options(args)), args.prompt or ""
     if model.description != "fp32":
         log.info(f"Running as {model.description}.")

@@ -39,24 +39,25 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
     fresh = _DATA_SETTINGS if args.source or given.datapath or given.dataset else given.given
     if given.datapath and Path(given.datapath).resolve() == Path(trained.datapath):
         fresh = given.given
-    s = replace(trained, **{name: getattr(given, name) for name in fresh}, resume="the model's own data, never data/")
+    s = replace(trained, **{name: getattr(given, name) for name in fresh})
     if args.source or args.reference:
         if given.datapath or given.dataset or args.split or given.columns:
             raise UserError("Give -source, or a corpus with -datapath and -split, but not both.")
         return {"test": _files(args, s)}
-    path = locate_data(s)
+    path = locate_data(s, of_a_model=True)
     if s.task == "mt":
         from transept.mt.corpus import open_corpus
 
         corpus = open_corpus(path, s)
-        valid = {"valid": corpus.valid} if corpus.valid else {}
+        valid: dict[str, Any] = {"valid": corpus.valid} if corpus.valid else {}
         tests: dict[str, Any] = {test.name if len(corpus.tests) > 1 else "test": test for test in corpus.tests}
         label = corpus.label
     else:
         from transept.lm.corpus import open_corpus as open_texts
 
         label, texts = open_texts(path, s)
-        valid, tests = ({name: texts[name]} if name in texts else {} for name in ("valid", "test"))  # type: ignore[assignment]
+        valid = {name: text for name, text in texts.items() if name == "valid"}
+        tests = {name: text for name, text in texts.items() if name not in ("train", "valid")}
     chosen = {None: tests or valid, "valid": valid, "test": tests, "all": valid | tests}[args.split]
     if not chosen:
         raise UserError(f"{label} has no {args.split or 'test'} split. Choose another -split, or give -source.")

@@ -80,9 +80,9 @@ def _nsys(arguments: list[str], train_flags: list[str]) -> int:
     flags.switch("json", "print one JSON object")
     args = flags.read(arguments)
     settings, given = _checked(train_flags)
-    if given.keys() & {*LIMITS, "resume"}:
+    if given.keys() & {*LIMITS, "resume", "profile"}:
         raise UserError(
-            "The run ends when it is captured. Give -steps before the --, and no limit or -resume after it."
+            "The run ends when it is captured. Give -steps before the --, and no limit, -profile or -resume after it."
         )
     if args.steps < 1:
         raise UserError(f"-steps takes 1 or more, not {args.steps}.")
@@ -97,11 +97,7 @@ def _nsys(arguments: list[str], train_flags: list[str]) -> int:
     folder = Path(settings.out_dir).expanduser() if settings.out_dir else next_free(Path("models"))
     with tempfile.TemporaryDirectory() as scratch:
         recorded = Path(scratch) / "trace.nsys-rep"
-        done = nsys.record(
-            [*TRAIN, *train_flags, "-profile", str(settings.profile or args.steps), "-outDir", str(folder)],
-            recorded,
-            gpu,
-        )
+        done = nsys.record([*TRAIN, *train_flags, "-profile", str(args.steps), "-outDir", str(folder)], recorded, gpu)
         if done.returncode or not recorded.is_file():
             raise UserError(
                 f"The run under nsys left no trace (exit status {done.returncode}). {done.stdout.strip()[-300:]}"

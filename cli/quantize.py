@@ -77,7 +77,11 @@ def run(arguments: list[str]) -> None:
 def _check_data(args: argparse.Namespace, model: Any) -> tuple[str, Any]:
     """A text; or pairs, whose references are None if there are none."""
     translating = model.settings.task == "mt"
-    if translating and args.source and not args.reference:
+    if (
+        translating
+        and args.source
+        and not (args.reference or args.split or {"datapath", "dataset"} & vars(args).keys())
+    ):
         from transept.core.text import read_lines
 
         return args.source, [(line, None) for line in read_lines(Path(args.source), getattr(args, "encoding", "utf-8"))]
@@ -87,9 +91,8 @@ def _check_data(args: argparse.Namespace, model: Any) -> tuple[str, Any]:
             raise UserError(f"The check takes one split, not {' and '.join(splits)}. Give -split valid, or -source.")
         return next((f"the {name} data", data) for name, data in splits.items())
     try:
-        if model.settings.datapath:
-            data = held_out(argparse.Namespace(**vars(args) | {"split": "valid"}), model.settings)["valid"]
-            return "the start of the validation split", data[:DEFAULT_CHECK] if translating else data
+        data = held_out(argparse.Namespace(**vars(args) | {"split": "valid"}), model.settings)["valid"]
+        return "the start of the validation split", data[:DEFAULT_CHECK] if translating else data
     except UserError as error:
         log.info(f"The model's own data cannot be read. {error}")
     if not translating:

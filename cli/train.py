@@ -11,6 +11,7 @@ from transept.cli.flags import Parser, given_settings
 from transept.core.config import load_settings, presets
 from transept.core.files import to_json
 from transept.core.log import log
+from transept.profiling.display import printable
 
 
 def parser() -> Parser:
@@ -55,7 +56,7 @@ def run(arguments: list[str]) -> int:
 def _describe(summary: dict[str, Any]) -> str:
     lines = [f"From the validation split of {summary['data']}:\n"] if summary["samples"] else []
     for sample in summary["samples"]:
-        lines += [*(f"  {name + ':':14}{_shown(text)}" for name, text in sample.items()), ""]
+        lines += [*(f"  {name + ':':14}{printable(text)}" for name, text in sample.items()), ""]
     scores = (summary["validation"] or {}).items()
     lines.append(
         f"{summary['folder']}: {summary['steps']} steps in {summary['seconds']:.0f} s, "
@@ -63,8 +64,3 @@ def _describe(summary: dict[str, Any]) -> str:
         + "".join(f", {name} {value:.4g}" for name, value in scores if isinstance(value, float))
     )
     return "\n".join(lines)
-
-
-def _shown(text: str) -> str:
-    """Users' text with its control characters spelled out, so that none reaches the terminal."""
-    return "".join(c if c.isprintable() or (c.isspace() and c >= "\xa0") else repr(c)[1:-1] for c in text)

@@ -33,7 +33,7 @@ def run(arguments: list[str]) -> None:
 
     from transept.core.checkpoint import checkpoint_path
     from transept.core.machine import tune_process
-    from transept.mt.translator import Translator, check_length
+    from transept.mt.translator import LineError, Translator
 
     refuse_overwrite(args.output, args.input, args.prefixes, args.score, checkpoint_path(args.trained_model))
     tune_process()
@@ -45,12 +45,13 @@ def run(arguments: list[str]) -> None:
     done = 0
     with output_writer(args.output) as write, progress("Translating", bool(args.output), unit=" lines") as bar:
         for lines in input_groups(args.input, args.encoding):
-            for number, line in enumerate(lines, done + 1):
-                check_length(line, number)
             given = list(itertools.islice(partners, len(lines))) if beside else None
             if given is not None and len(given) < len(lines):
                 raise UserError(f"{beside} ends at line {done + len(given)}, before the input does.")
-            write("".join(f"{answer}\n" for answer in _answers(translator, args, search, lines, given, done)))
+            try:
+                write("".join(f"{answer}\n" for answer in _answers(translator, args, search, lines, given, done)))
+            except LineError as error:
+                raise LineError(done + error.number, error.fault) from None
             done += len(lines)
             bar.update(len(lines))
         if any(line.strip() for line in partners):

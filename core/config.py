@@ -13,6 +13,7 @@ from transept.core.options import bare, camel, checked, flag, show
 from transept.core.settings import OPTIONS, Settings
 from transept.core.text import read_lines
 
+DEFAULT_DATA = Path("data")
 LIMITS = ("epochs", "max_steps", "max_minutes")
 DROPOUTS = ("attention_dropout", "embedding_dropout", "residual_dropout", "activation_dropout")
 
@@ -21,14 +22,15 @@ _SUPERSEDES = {
     **dict.fromkeys(LIMITS, LIMITS),
     "dropout": DROPOUTS,
     "layers": ("encoder_layers", "decoder_layers"),
-    "model_type": ("layers", "encoder_layers", "decoder_layers", "d_model", "heads", "d_head", "d_ff"),
+    "model_type": ("layers", "encoder_layers", "decoder_layers", "d_model", "heads", "d_head", "d_ff", "batch_split"),
+    "batch_size": ("batch_split",),
     "d_model": ("d_head",),
     "heads": ("d_head",),
     "context": ("max_positions",),
     "max_length": ("max_positions",),
     "tokenizer": ("vocab_size",),
     "sampled_softmax": ("cutoffs", "div_val", "tie_projections"),
-    "optimizer": ("lr",),
+    "optimizer": ("lr", "weight_decay"),
     "noam_factor": ("lr",),
     "datapath": ("dataset",),
     "dataset": ("datapath",),
@@ -52,6 +54,8 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
         ("datapath", "dataset"),
         ("lr", "noam_factor"),
         ("resume", "init_from"),
+        ("init_from", "init_std"),
+        ("init_from", "span_init"),
         *(("profile", limit) for limit in LIMITS),
     ):
         if chosen.get(one) and chosen.get(other):
@@ -79,7 +83,8 @@ def refuse_idle(settings: Settings) -> None:
         raise UserError("-profileWarmup has no effect without -profile. Add that, or leave it out.")
     for name in sorted(settings.given):
         needs = list(settings.unmet_conditions(name))
-        if needs and getattr(settings, name) != OPTIONS[name].default:
+        implied = settings.dropout if name in DROPOUTS else OPTIONS[name].default
+        if needs and getattr(settings, name) != implied:
             raise UserError(f"{flag(name)} has no effect without {' and '.join(needs)}. Add that, or leave it out.")
 
 
@@ -116,7 +121,7 @@ def inherited(settings: Settings, stored: Settings) -> Settings:
             f"-initFrom keeps the model's shape and vocabulary: {_differences(clashes, settings, stored)}. "
             "Leave these out."
         )
-    kept = (
+    kept: tuple[str, ...] = (
         "source_lang",
         "target_lang",
         "context",
@@ -126,6 +131,8 @@ def inherited(settings: Settings, stored: Settings) -> Settings:
         "hash_rounds",
         "bucket_size",
     )
+    if not (settings.datapath or settings.dataset or DEFAULT_DATA.is_dir()):  # its own corpus, rather than the sample
+        kept += ("datapath", "dataset", "columns", "encoding", "split_shares")
     taken = {name: getattr(stored, name) for name in (*fixed, *kept) if name in stored.given}
     return replace(settings.with_defaults(**taken), given=settings.given | set(taken))
 

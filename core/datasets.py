@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from transept.core.cache import cache_root, file_digest
+from transept.core.config import DEFAULT_DATA
 from transept.core.errors import UserError, suggest
 from transept.core.files import replacing
 from transept.core.log import log, progress
@@ -16,6 +17,7 @@ from transept.core.settings import Settings
 from transept.core.text import plain_name
 
 MAX_DOWNLOAD_BYTES = 64 << 20
+IN_PYTHON = "<given in Python>"  # the `datapath` that a run records when its data came from no file
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,13 @@ DATASETS = {
 }
 
 
-def locate_data(settings: Settings) -> Path | None:
-    """The corpus that the settings name; None stands for the built-in sample."""
+def locate_data(settings: Settings, of_a_model: bool = False) -> Path | None:
+    """The corpus that the settings name; None stands for the built-in sample.
+
+    Where they name none, a new run reads data/, but the settings `of_a_model` mean that it learned the sample.
+    """
+    if settings.datapath == IN_PYTHON:
+        raise UserError("This model's data was given in Python, and is not stored. Name a corpus with -datapath.")
     if settings.dataset:
         return fetch(settings.dataset, settings.task)
     if settings.datapath:
@@ -65,7 +72,7 @@ def locate_data(settings: Settings) -> Path | None:
                 f"-datapath {path} is a pipe or a device, but a corpus is read more than once. Save it as a file."
             )
         return path
-    return Path("data") if Path("data").is_dir() and not settings.resume else None
+    return DEFAULT_DATA if DEFAULT_DATA.is_dir() and not (of_a_model or settings.resume) else None
 
 
 def split_files(folder: Path, split: str) -> list[Path]:

@@ -80,7 +80,6 @@ def load_model(
     device: str | None = None,
     weight_bits: int | None = None,
     activation_bits: int | None = None,
-    simulate: bool = False,
 ) -> tuple[M, str]:
     """The model, and a description of the arithmetic that it really uses."""
     target = choose_devices([] if device is None else [device])[0]
@@ -90,8 +89,6 @@ def load_model(
         return model, _make_half(model, target) if mode == "half" else _make_full(model)
     model = skeleton(checkpoint, build)
     kernel, bits = choose_kernel(target, scheme.weight_bits, scheme.activation_bits)
-    if simulate:
-        kernel, bits = Simulated, scheme.activation_bits
     running = replace(scheme, activation_bits=bits)
     try:
         _make_integer(model, checkpoint, running, kernel, target)
@@ -105,12 +102,11 @@ def load_model(
 
 def write_integers(
     checkpoint: Checkpoint, build: Builder[M], output: str | Path, weight_bits: int | None, activation_bits: int | None
-) -> Scheme:
+) -> None:
     """Store the model as integers: by default int8, or at the widths that it was trained for."""
     scheme = scheme_for(checkpoint, "custom", weight_bits, activation_bits)
     assert scheme is not None
     as_integers(checkpoint, skeleton(checkpoint, build), scheme).save(Path(output))
-    return scheme
 
 
 def _make_full(model: nn.Module) -> str:

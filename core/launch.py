@@ -79,7 +79,7 @@ def _rank(rank: int, count: int, folder: Path, sender: Any) -> None:
     tune_process()
     torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // count)))
     try:
-        sender.send(pickle.loads((folder / "work").read_bytes())((folder / "rendezvous").as_uri()))
+        sender.send(pickle.loads((folder / "work").read_bytes())(f"file://{(folder / 'rendezvous').as_posix()}"))
     except (UserError, TrainingFailed) as error:
         sender.send(error)
         threading.Event().wait()  # leaving now would make the other ranks report a broken connection

@@ -1,6 +1,6 @@
 """Matrix products, on the faster of the CPU's two libraries."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -97,7 +97,7 @@ class PackedLinear(nn.Module):
         self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 64), linear.bias
 
     @staticmethod
-    def pays_for(module: nn.Module) -> bool:
+    def pays_for(module: nn.Module) -> TypeGuard[nn.Linear]:
         """Whether `module` is a Linear on an x86 CPU, and too large to stay in the cache between calls."""
         if not isinstance(module, nn.Linear) or not module.weight.is_cpu or module.weight.numel() < 1 << 18:
             return False

@@ -28,7 +28,8 @@ def plan_split(task: Task) -> int:
     free = free_memory(ranks.device) // (ranks.local_size if ranks.device.type == "cpu" else 1)
     parameters = sum(p.numel() for p in model.parameters())
     # Weights, gradients, their 16-bit or quantized copies, and the optimizer's state; then two chunks of logits.
-    fixed = parameters * (8 + {"none": 0, "automp": 2, "manmp": 5}[s.train_mode] + _STATE_BYTES[s.optimizer])
+    state = _STATE_BYTES[s.optimizer] * s.moment_bits // 32
+    fixed = parameters * (8 + {"none": 0, "automp": 2, "manmp": 5}[s.train_mode] + state)
     fixed += 8 * model.output.vocabulary * chunk_rows(model.output.vocabulary, ranks.device)
     rows, length = task.largest_batch
     rows = math.ceil(rows / ranks.size)

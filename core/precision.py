@@ -33,15 +33,15 @@ class Precision:
         emulated = self.kind in DTYPES and not computes_in(DTYPES[self.kind], self.device)
         return _DESCRIPTIONS[self.kind] + (", which this device only emulates, slowly" if emulated else "")
 
-    def backward(self) -> AbstractContextManager[None]:
-        """The context of the backward pass, in which a recomputed layer must meet the same kernels."""
+    def kernels(self) -> AbstractContextManager[None]:
+        """Pins the attention kernels. The backward pass needs it too: a recomputed layer must meet the same ones."""
         return steady_kernels() if self.device.type == "cuda" else nullcontext()
 
     @contextmanager
     def forward(self) -> Iterator[None]:
         """The context of the forward pass and the loss."""
         with ExitStack() as stack:
-            stack.enter_context(self.backward())
+            stack.enter_context(self.kernels())
             if self.kind in DTYPES:
                 stack.enter_context(torch.autocast(self.device.type, DTYPES[self.kind]))
             # On a CPU, autocast leaves the norms and short attention in fp32, and their activations with them.

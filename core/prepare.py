@@ -1,6 +1,7 @@
 """All that is done to a plain model for training, in the one order that works."""
 
 import inspect
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,9 @@ def prepare(model: nn.Module, settings: Settings, ranks: Ranks, weights: dict[st
     for layer in (module for module in model.modules() if isinstance(module, Layer)):
         forward: Any = layer.forward
         if settings.compile:
+            # Each layer is a graph of its own already, so Dynamo need not cut them up for the ranks' exchange.
             forward = torch.compile(forward, dynamic=True)
+            forward = torch._dynamo.config.patch(optimize_ddp=False)(forward) if ranks.size > 1 else forward
         if settings.recompute:
             forward = partial(checkpoint, forward, use_reentrant=False)
         if settings.compile or settings.recompute:
@@ -71,9 +74,10 @@ def _annotate_layers(model: nn.Module) -> None:
 def _all_reduce(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Starts averaging a bucket of gradients, while the backward pass goes on."""
     grads = bucket.buffer()
-    with span("All-reduce"):
+    # Only the last bucket has nothing left to overlap with, so its range shows what the exchange really costs.
+    with span("All-reduce") if bucket.is_last() else nullcontext():
         sent = grads.div_(dist.get_world_size()).to(dtype)
         work = dist.all_reduce(sent, async_op=True)
-        if bucket.is_last():  # nothing is left to overlap, so the range shows what the exchange really costs
+        if bucket.is_last():
             work.wait()
     return work.get_future().then(lambda done: grads.copy_(done.value()[0]))

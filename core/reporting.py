@@ -39,7 +39,7 @@ class Pending:
 
     def take(self) -> tuple[list[float], list[float], list[int]]:
         """Each step's loss, gradient norm and token count."""
-        values, tokens = torch.stack(self.values).tolist() if self.values else [], self.tokens
+        values, tokens = torch.stack(self.values).tolist(), self.tokens
         self.values, self.tokens = [], []
         return values[::2], values[1::2], tokens
 
@@ -71,11 +71,15 @@ class Reporter:
         loss = interval.loss / interval.tokens if interval.tokens else math.nan
         norm = interval.norm / interval.steps if interval.steps else math.nan
         speed = interval.all_tokens / interval.seconds
-        record = {"loss": loss, "rate": rate, "gradientNorm": norm, "tokensPerSecond": speed}
+        record = {
+            "loss": loss,
+            "bitsPerToken": loss / math.log(2),
+            "rate": rate,
+            "gradientNorm": norm,
+            "tokensPerSecond": speed,
+        }
         if self.settings.clip_norm and self.settings.optimizer != "adagrad":
             record["clipScale"] = self.settings.clip_norm / max(norm, self.settings.clip_norm)
-        if self.settings.task == "lm":
-            record["bitsPerToken"] = loss / math.log(2)
         if loss_scale:
             record["lossScale"] = loss_scale
         self._record("train", where, record)

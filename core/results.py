@@ -9,7 +9,7 @@ import torch
 from transept.core.curves import plot_curves
 from transept.core.files import to_json, write_text
 from transept.core.machine import describe, peak_memory
-from transept.core.run_folder import SUMMARY, MetricsFile
+from transept.core.run_folder import SUMMARY, read_metrics
 from transept.core.trainer import Trainer
 from transept.profiling.reports import PROFILE, as_html, run_report
 
@@ -24,7 +24,7 @@ def summarize(trainer: Trainer, began: float) -> dict[str, Any]:
     (peak,) = ranks.reduce([peak_memory(ranks.device)], largest=True)
     if not ranks.leads:
         return {}
-    with torch.no_grad(), trainer.stepper.precision.backward():
+    with torch.no_grad(), trainer.stepper.precision.kernels():
         samples = [] if trainer.signal else trainer.task.samples(trainer.model.eval())
     return {
         "task": trainer.settings.task,
@@ -48,9 +48,7 @@ def summarize(trainer: Trainer, began: float) -> dict[str, Any]:
 
 
 def write_results(trainer: Trainer, folder: Path, summary: dict[str, Any], profile: dict[str, Any] | None) -> None:
-    plot_curves(
-        MetricsFile(folder, trainer.progress.metrics_length).records(), trainer.task.label, folder / "curves.png"
-    )
+    plot_curves(read_metrics(folder), trainer.task.label, folder / "curves.png")
     if profile:
         profile |= {key: summary[key] for key in ("task", "data", "device", "precision", "parameters")}
         write_text(folder / PROFILE, to_json(profile))

@@ -76,5 +76,6 @@ class MetricsFile:
         except OSError as error:
             raise UserError(f"Cannot write {self.path}: {error.strerror}. Make room, then use -resume.") from None
 
-    def records(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.path.read_text(encoding="utf-8").splitlines()]
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / METRICS).read_text(encoding="utf-8").splitlines()]

@@ -79,7 +79,7 @@ class ModelSettings:
     attention_dropout: float = option(0.1, "dropout on attention weights", high=0.99)
     embedding_dropout: float = option(0.1, "dropout on embeddings", high=0.99)
     residual_dropout: float = option(0.1, "dropout on each sublayer's output", high=0.99)
-    activation_dropout: float = option(0.1, "dropout inside the feed-forward layer", high=0.99)
+    activation_dropout: float = option(0.1, "dropout inside the feed-forward layer", high=0.99, when=FEED_FORWARD)
     attention: str = option("dense", "dense, blocksparse, lsh, adaptive, relative, or a registered name", fixed=True)
     attention_options: tuple[str, ...] = option((), "KEY=VALUE settings of a backend that you registered", fixed=True)
 
@@ -160,7 +160,7 @@ class OptimizerSettings:
     noam_factor: float = option(1.0, "sets the peak to this over √(dModel · warmup)", when={"schedule": ("noam",)})
     muon_lr: float = option(0.012, "peak rate of the matrices; -lr serves the rest", when={"optimizer": ("muon",)})
     min_lr: float = option(0.0, "floor of the rate", when={"schedule": ("cosine", "linear", "plateau")})
-    warmup: int = option(2000, "steps of warm-up; unless given, shortened for a short run")
+    warmup: int = option(2000, "steps of warm-up; unless given, shortened for a short run (lm: 200)")
     cooldown: float = option(0.0, "last share of the run, over which the rate falls to zero", high=1)
     plateau_factor: float = option(0.5, "cut of the rate on a plateau", high=1, when={"schedule": ("plateau",)})
     plateau_patience: int = option(0, "bad validations borne before a cut", when={"schedule": ("plateau",)})
@@ -202,7 +202,9 @@ class PrecisionSettings:
 class RunSettings:
     """The run"""
 
-    epochs: int = option(0, "stop after this many epochs; any limit given lifts the default one", adjustable=True)
+    epochs: int = option(
+        0, "stop after this many epochs; this, -maxSteps or -maxMinutes lifts the default limit", adjustable=True
+    )
     max_steps: int = option(0, "stop after this many steps", adjustable=True)
     max_minutes: float = option(0.0, "stop after this many minutes", adjustable=True)
     patience: int = option(0, "stop after this many validations with no new best; 0 never", adjustable=True)

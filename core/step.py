@@ -105,7 +105,7 @@ class Stepper:
             objective = loss * (self.ranks.size / tokens)
             extras = (module.extra_loss() for module in self._aware if last)
             objective = sum((extra for extra in extras if extra is not None), objective)
-        with span("Backward pass"), self.precision.backward():
+        with span("Backward pass"), self.precision.kernels():
             if parallel and last:
                 # Armed only now, so that a rank which ran out of memory before here can try again alone.
                 parallel.reducer.prepare_for_backward([])

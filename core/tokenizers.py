@@ -150,7 +150,7 @@ def _learn_subwords(lines: list[str], size: int) -> SubwordTokenizer:
             model_type="bpe",
             vocab_size=size,
             hard_vocab_limit=False,
-            # Bytes spell what the vocabulary lacks, and nothing is normalised: any text comes back as it was.
+            # Bytes spell what the vocabulary lacks, and any text comes back as it was, but for extra spaces.
             byte_fallback=True,
             normalization_rule_name="identity",
             character_coverage=1.0 if len(alphabet) < size // 8 else 0.9995,

@@ -187,12 +187,12 @@ class Trainer:
 
     def _validate(self) -> None:
         s, p = self.settings, self.progress
-        with span(f"VAL EPOCH: {self.epoch}"), torch.no_grad(), self.stepper.precision.backward():
+        with span(f"VAL EPOCH: {self.epoch}"), torch.no_grad(), self.stepper.precision.kernels():
             results = self.task.validate(self.model.eval(), self.valid_batches)
             self.model.train()
         if not math.isfinite(results["loss"]):
             raise self._diverged("the validation loss is not finite")
-        score = -results["bleu"] if s.best_by == "bleu" else results["loss"]
+        score = results["loss"] if s.best_by == "loss" else -results[s.best_by]
         if 0 < p.validated_at <= s.quant_start_step < p.step:  # a float model's scores are no measure for this one
             p.best, p.scheduled_best, self.schedule.best_loss = math.inf, math.inf, math.inf
         best = score < p.best

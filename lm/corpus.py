@@ -11,6 +11,7 @@ from transept.core.cache import cached_value, digest, file_digest
 from transept.core.datasets import split_files
 from transept.core.errors import UserError
 from transept.core.log import log
+from transept.core.options import bare
 from transept.core.settings import Settings
 from transept.core.text import BLOCK_BYTES, read_bytes, read_text
 from transept.lm.sample import sample_text
@@ -58,14 +59,17 @@ def open_corpus(path: Path | None, s: Settings) -> tuple[str, dict[str, Text]]:
     if path.is_file():
         return path.name, _split(from_file(path, s), s.split_shares, s)
     found = {split: split_files(path, split) for split in SPLITS}
-    for files in found.values():
+    for files in (found["train"], found["valid"]):
         if len(files) > 1:
             raise UserError(f"Both {files[0]} and {files[1]} could be the same split. Move one away, or name one file.")
-    splits = {split: from_file(files[0], s) for split, files in found.items() if files}
+    # Several test splits go by their files' names.
+    splits = {
+        split if len(files) == 1 else file.name: from_file(file, s) for split, files in found.items() for file in files
+    }
     if not splits:
         raise UserError(f"{path} has no train.txt. Add one, or give -datapath one file, which is then split.")
     if "train" in splits and "valid" not in splits:
-        shares = (*s.split_shares[:2], 0.0 if "test" in splits else s.split_shares[2])
+        shares = (*s.split_shares[:2], 0.0 if found["test"] else s.split_shares[2])
         log.info(f"No validation split: {splits['train'].name} is split {'/'.join(f'{share:g}' for share in shares)}.")
         splits |= _split(splits["train"], shares, s)
     elif s.split_shares != Settings.split_shares and "split_shares" in s.given:
@@ -88,7 +92,7 @@ def from_file(path: Path, s: Settings) -> Text:
         if s.tokenizer != "byte":
             return _between_words(read_text(path, s.encoding))
         marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        if s.encoding != "utf-8" or next(read_bytes(path), b"").startswith(marks):
+        if bare(s.encoding) != "utf8" or next(read_bytes(path), b"").startswith(marks):
             return (block.encode().decode("latin-1") for block in _between_words(read_text(path, s.encoding)))
         return (block.decode("latin-1") for block in read_bytes(path))  # as they are, as enwik8's scores require
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from transept.core.attention import attention_backend
-from transept.core.attention.adaptive import AdaptiveAttention
+from transept.core.attention.adaptive import span_metrics
 from transept.core.cache import digest
-from transept.core.datasets import locate_data
+from transept.core.datasets import IN_PYTHON, locate_data
 from transept.core.errors import UserError
 from transept.core.log import log
 from transept.core.ranks import Ranks, share_of
@@ -40,6 +40,8 @@ class LanguageTask(Task):
             raise UserError(f"{path} has no train.txt. Add one, or give -datapath one file, which is then split.")
         if path and not s.dataset:
             s = replace(s, datapath=str(path.resolve()))
+        elif text is not None:
+            s = replace(s, datapath=IN_PYTHON, dataset="")
         self.tokenizers = tokenizers or [text_tokenizer(splits["train"], s)]
         self.train, self.valid = (tokenize(splits[name], self.tokenizers[0]) for name in ("train", "valid"))
         counts = f"{len(self.train):,} training and {len(self.valid):,} validation tokens"
@@ -91,10 +93,7 @@ class LanguageTask(Task):
         self._next = []
 
     def validate(self, model: Decoder, max_batches: int) -> dict[str, Any]:
-        results = score_stream(model, self.valid, self.settings, self.ranks, max_batches)
-        if spans := [a.spans() for a in model.attentions() if isinstance(a, AdaptiveAttention)]:
-            results |= {"meanSpan": float(np.mean(spans)), "maxSpan": float(np.max(spans)), "spans": spans}
-        return results
+        return score_stream(model, self.valid, self.settings, self.ranks, max_batches) | span_metrics(model)
 
     def samples(self, model: Decoder) -> list[dict[str, str]]:
         prompt = decode_text(self.tokenizers[0], self.valid.tokens[1:17].tolist())

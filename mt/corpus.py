@@ -15,8 +15,9 @@ from transept.core.errors import UserError
 from transept.core.log import log, progress
 from transept.core.settings import Settings
 from transept.core.text import plain_name, read_lines
+from transept.mt.pairs import Pair, clean_text
 from transept.mt.sample import sample_splits
-from transept.mt.tables import TABLE_SUFFIXES, Pair, clean_text, read_table
+from transept.mt.tables import TABLE_SUFFIXES, read_table
 
 MAX_HELD_OUT = 2000
 

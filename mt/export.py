@@ -1,4 +1,4 @@
-"""A translation model for deployment: stored as integers, or in CTranslate2's format."""
+"""A translation model in CTranslate2's format."""
 
 import shutil
 import tempfile
@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transept.core import words
 from transept.core.checkpoint import Checkpoint
 from transept.core.errors import UserError
-from transept.core.inference import plain_model, scheme_for, write_integers
+from transept.core.inference import plain_model, scheme_for
 from transept.core.log import log
 from transept.core.quantization.integer import quantize_weight
 from transept.core.quantization.scheme import Scheme, largest
@@ -48,7 +49,7 @@ _TOKENIZING = {
         "target.decode_pieces(pieces)",
     ),
     "word": (
-        "from transept.core.words import join_words, split_words\n",
+        "from words import join_words, split_words\n",
         "",
         "split_words(line, {source!r})",
         "join_words(pieces, {target!r})",
@@ -62,13 +63,6 @@ _TOKENIZING = {
         'bytes(int(p[3:5], 16) for p in pieces).decode(errors="replace")',
     ),
 }
-
-
-def quantize(
-    model: str | Path, output: str | Path, *, weight_bits: int | None = None, activation_bits: int | None = None
-) -> None:
-    """Write the model as integers: by default int8, or at the widths that it was trained for."""
-    write_integers(Checkpoint.load(model, "mt"), build_model, output, weight_bits, activation_bits)
 
 
 def export_ctranslate2(model: str | Path, output: str | Path, *, mode: str | None = None) -> str:
@@ -188,6 +182,8 @@ def _write_tokenizing(folder: Path, tokenizers: list[Tokenizer], s: Settings) ->
         if isinstance(tokenizer, SubwordTokenizer):
             (folder / f"{side}.spm").write_bytes(tokenizer.model)
     kind = tokenizers[0].kind
+    if kind == "word":  # that module needs only spaCy
+        shutil.copy(words.__file__, folder / "words.py")
     imports, setup, split, join = (
         part.format(source=s.source_lang, target=s.target_lang) for part in _TOKENIZING[kind]
     )

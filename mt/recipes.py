@@ -1,7 +1,7 @@
 """`-modelType auto`: a shape, a vocabulary and a Noam schedule that suit the corpus and the device."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,30 +9,33 @@ from transept.core.defaults import MODEL_TYPES, with_recipe
 from transept.core.log import log
 from transept.core.settings import Settings
 
-_KEYS = (
-    "encoder_layers",
-    "decoder_layers",
-    "d_model",
-    "heads",
-    "d_ff",
-    "dropout",
-    "batch_size",
-    "warmup",
-    "noam_factor",
-)
-# For corpora of up to so many pairs: the values of _KEYS, and how many pairs the run should see in all.
+
+class _Tier(NamedTuple):
+    most_pairs: float
+    pairs_to_see: int  # over the whole run, which sets its epochs
+    encoder_layers: int
+    decoder_layers: int
+    d_model: int
+    heads: int
+    d_ff: int
+    dropout: float
+    batch_size: int
+    warmup: int
+    noam_factor: float
+
+
 _CPU = (
-    (10_000, (2, 1, 128, 4, 256, 0.2, 1024, 300, 0.7), 120_000),
-    (100_000, (2, 2, 128, 4, 384, 0.05, 2048, 400, 1.2), 232_000),
-    (math.inf, (4, 2, 256, 4, 1024, 0.05, 4096, 1000, 1.2), 3_000_000),
+    _Tier(10_000, 120_000, 2, 1, 128, 4, 256, 0.2, 1024, 300, 0.7),
+    _Tier(100_000, 232_000, 2, 2, 128, 4, 384, 0.05, 2048, 400, 1.2),
+    _Tier(math.inf, 3_000_000, 4, 2, 256, 4, 1024, 0.05, 4096, 1000, 1.2),
 )
 _GPU = (
-    (10_000, (2, 2, 128, 4, 256, 0.3, 1024, 400, 0.7), 250_000),
-    (100_000, (4, 3, 256, 4, 512, 0.25, 4096, 800, 1.2), 1_200_000),
-    (1_000_000, (6, 3, 512, 8, 1024, 0.2, 8192, 2000, 1.0), 8_000_000),
-    (math.inf, (6, 6, 512, 8, 2048, 0.1, 16384, 2000, 1.0), 30_000_000),
+    _Tier(10_000, 250_000, 2, 2, 128, 4, 256, 0.3, 1024, 400, 0.7),
+    _Tier(100_000, 1_200_000, 4, 3, 256, 4, 512, 0.25, 4096, 800, 1.2),
+    _Tier(1_000_000, 8_000_000, 6, 3, 512, 8, 1024, 0.2, 8192, 2000, 1.0),
+    _Tier(math.inf, 30_000_000, 6, 6, 512, 8, 2048, 0.1, 16384, 2000, 1.0),
 )
-_SAMPLE = (2, 1, 128, 4, 256, 0.0, 1024, 100, 0.5), 64_000
+_SAMPLE = _Tier(math.inf, 64_000, 2, 1, 128, 4, 256, 0.0, 1024, 100, 0.5)
 _VOCABULARIES = ((10_000, 2000), (100_000, 4000), (1_000_000, 16_000), (math.inf, 32_000))
 
 
@@ -58,6 +61,7 @@ def with_model_type(settings: Settings, pairs: int, device: torch.device, sample
 
 def _auto(pairs: int, device: torch.device, sample: bool) -> dict[str, Any]:
     tiers = _GPU if device.type == "cuda" else _CPU
-    values, budget = _SAMPLE if sample else next((values, budget) for most, values, budget in tiers if pairs <= most)
-    epochs = max(2, min(60, round(budget / max(1, pairs))))
-    return dict(zip(_KEYS, values)) | {"epochs": epochs, "cooldown": 0.4}
+    recipe = (_SAMPLE if sample else next(tier for tier in tiers if pairs <= tier.most_pairs))._asdict()
+    del recipe["most_pairs"]
+    epochs = max(2, min(60, round(recipe.pop("pairs_to_see") / max(1, pairs))))
+    return recipe | {"epochs": epochs, "cooldown": 0.4}

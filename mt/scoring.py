@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from transept.core.errors import UserError
+from transept.mt.languages import meaning
 from transept.mt.translator import Translator
 
 
@@ -12,7 +13,7 @@ def bleu_metric(language: str, lowercase: bool = False) -> Any:
     from sacrebleu import BLEU
 
     # Japanese and Korean word splitters are packages of their own; characters need none.
-    tokenize = {"zh": "zh", "ja": "char", "ko": "char"}.get(language, "13a")
+    tokenize = {"zh": "zh", "ja": "char", "ko": "char"}.get(meaning(language) or language, "13a")
     return BLEU(lowercase=lowercase, tokenize=tokenize, force=True)
 
 

@@ -5,19 +5,17 @@ import functools
 import itertools
 import json
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from transept.core.errors import UserError
 from transept.core.log import log
 from transept.core.settings import Settings
 from transept.core.text import plain_name, read_lines
 from transept.mt.languages import SOURCE, TARGET, find_column, meaning
+from transept.mt.pairs import Pair, clean_text
 
-Pair = tuple[str, str]
 Row = tuple[int, list[str]]  # a line's number and its cells
 
 TABLE_SUFFIXES = (".tsv", ".csv", ".jsonl", ".ndjson")
@@ -102,6 +100,11 @@ def _csv_rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]
                 yield start, [cell.replace("\n", " ") for cell in cells]
             start = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise UserError(
+                f"{path}, line {start}: a cell runs on for over {csv.field_size_limit():,} characters. "
+                "Close its quote, or shorten it."
+            ) from None
         raise UserError(
             f"{path}, line {start}: broken CSV quoting ({error}). A quote inside a cell is written twice."
         ) from None
@@ -206,12 +209,3 @@ def _json_pairs(path: Path, lines: Iterable[str], settings: Settings) -> Iterato
             clean_text(record[0] or "", f"{path}, line {number}"),
             clean_text(record[1] or "", f"{path}, line {number}"),
         )
-
-
-def clean_text(text: Any, where: str) -> str:
-    """A text that did not come through the line reader, made like one that did."""
-    if not isinstance(text, str):
-        raise UserError(f"{where}: expected text, not {type(text).__name__}.")
-    if re.search("[\0\ud800-\udfff]", text):
-        raise UserError(f"{where}: the text holds a NUL or half a surrogate pair. Remove it.")
-    return unicodedata.normalize("NFC", re.sub(r"\r?\n", " ", text).replace("\ufeff", "")).strip()

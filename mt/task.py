@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from transept.core.attention.adaptive import span_metrics
 from transept.core.cache import cached_value, digest
-from transept.core.datasets import locate_data
+from transept.core.datasets import IN_PYTHON, locate_data
 from transept.core.log import log
 from transept.core.ranks import Ranks, share_of
 from transept.core.settings import Settings
@@ -16,9 +17,9 @@ from transept.core.tokenizers import Tokenizer
 from transept.mt.batching import BatchPlan, collate
 from transept.mt.corpus import Corpus, in_memory, no_split, open_corpus
 from transept.mt.model import Transformer, build_model
+from transept.mt.pairs import Pair
 from transept.mt.recipes import with_model_type
 from transept.mt.scoring import corpus_bleu
-from transept.mt.tables import Pair
 from transept.mt.tokenized import corpus_tokenizers, tokenize
 from transept.mt.translator import Translator
 
@@ -44,6 +45,7 @@ class TranslationTask(Task):
         if pairs is None:
             corpus = open_corpus(path, settings)
         else:
+            settings = replace(settings, datapath=IN_PYTHON, dataset="")
             valid = None if valid_pairs is None else in_memory(valid_pairs, "valid")
             corpus = Corpus("pairs given in Python", in_memory(pairs, "train"), valid).with_held_out(settings.seed)
         if path and not settings.dataset:
@@ -99,6 +101,7 @@ class TranslationTask(Task):
             "bleu": bleu,
             "accuracy": totals[1] / totals[2],
             "tokens": int(totals[2]),
+            **span_metrics(model),
         }
 
     def samples(self, model: Transformer) -> list[dict[str, str]]:

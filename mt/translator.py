@@ -19,12 +19,23 @@ from transept.core.settings import Settings
 from transept.core.tokenizers import BLANK, BOS, EOS, UNK, Tokenizer
 from transept.core.words import split_sentences
 from transept.mt.model import Transformer, build_model
+from transept.mt.pairs import clean_text
 from transept.mt.search import Rules, beam_search, greedy
-from transept.mt.tables import clean_text
 
 MAX_LINE_CHARACTERS = 200_000
 # Sources are padded to a multiple of this, whatever their neighbours: the same shapes give the same rounding.
 PAD_TO = 4
+
+
+class LineError(UserError):
+    """A fault of one line. A caller that passes its lines in groups can renumber it."""
+
+    def __init__(self, number: int, fault: str) -> None:
+        super().__init__(number, fault)
+        self.number, self.fault = number, fault
+
+    def __str__(self) -> str:
+        return f"Line {self.number} {self.fault}"
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,7 @@ class _Segment:
 
     line: int
     tokens: list[int]
-    prefix: list[int]
+    prefix: list[int]  # the target so far; all of it, when it is to be scored
 
 
 class Translator:
@@ -105,9 +116,7 @@ class Translator:
             raise UserError(f"There are {len(lefts)} sources but {len(rights)} translations to score.")
         for number, pair in enumerate(zip(lefts, rights), 1):
             if max(map(len, pair)) > self.settings.max_length:
-                raise UserError(
-                    f"Line {number} is over the model's {self.settings.max_length} tokens. Split it to score it."
-                )
+                raise LineError(number, f"is over the model's {self.settings.max_length} tokens. Split it to score it.")
         scores = [(0.0, 0)] * len(lefts)
         for group, source, keep in self._batches(
             [_Segment(i, *pair) for i, pair in enumerate(zip(lefts, rights))], batch_size, 1
@@ -163,7 +172,7 @@ class Translator:
         encoded = zip(self.source_tokenizer.encode(texts), self.target_tokenizer.encode(prefixes))
         for line, (tokens, prefix) in enumerate(encoded):
             if len(prefix) >= longest:
-                raise UserError(f"The prefix of line {line + 1} fills the model's {longest} tokens. Shorten it.")
+                raise LineError(line + 1, f"has a prefix that fills the model's {longest} tokens. Shorten it.")
             sentences = [tokens]
             if len(tokens) > longest:
                 sentences = self.source_tokenizer.encode(split_sentences(texts[line], self.settings.source_lang))
@@ -211,17 +220,13 @@ class Translator:
         return torch.tensor(silent, device=self.device)
 
 
-def check_length(line: str, number: int) -> None:
-    if len(line) > MAX_LINE_CHARACTERS:
-        raise UserError(
-            f"Line {number} has {len(line):,} characters, and the limit is {MAX_LINE_CHARACTERS:,}. Break it up."
-        )
-
-
 def _lines(lines: Iterable[Any]) -> list[str]:
     if isinstance(lines, str):
         raise UserError("Pass a list of lines, not one string.")
     texts = [clean_text(line, f"Line {number}") for number, line in enumerate(lines, 1)]
     for number, text in enumerate(texts, 1):
-        check_length(text, number)
+        if len(text) > MAX_LINE_CHARACTERS:
+            raise LineError(
+                number, f"has {len(text):,} characters, and the limit is {MAX_LINE_CHARACTERS:,}. Break it up."
+            )
     return texts

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from transept.profiling.display import Table, duration, size
 from transept.profiling.ranges import PHASES
 from transept.profiling.reports import open_report
-from transept.profiling.tables import Table, duration, size
 
 _METRICS = ("loss", "bleu", "accuracy", "perplexity", "bpc")
 

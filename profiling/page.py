@@ -4,7 +4,8 @@ import itertools
 from html import escape
 from typing import Any
 
-from transept.profiling.tables import Table, printable, size, tables
+from transept.profiling.display import Table, printable, size
+from transept.profiling.tables import tables
 
 _COLOURS = {"parameters": "#4269d0", "optimizer": "#a463f2", "gradients": "#ef8a3c", "activations": "#3ca98b"}
 _STYLE = """

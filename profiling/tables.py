@@ -1,49 +1,11 @@
 """A report as titled tables of text, which the terminal and the page both show."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
+from transept.profiling.display import Table, duration, size
+
 SHOWN_ROWS = 40
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    bars: list[float] = field(default_factory=list)  # each row's share, for the page to draw
-
-    def text(self) -> str:
-        rows = [[printable(cell) for cell in row] for row in ([self.header] if self.header else []) + self.rows]
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = (
-            "  ".join(
-                cell.rjust(width) if i and self.header else cell.ljust(width)
-                for i, (cell, width) in enumerate(zip(row, widths))
-            )
-            for row in rows
-        )
-        return "\n".join([printable(self.title), *(f"  {line}".rstrip() for line in lines)])
-
-
-def printable(text: str) -> str:
-    """Control characters spelled out, so that a name cannot steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def duration(seconds: float) -> str:
-    return (
-        f"{seconds:,.2f} s"
-        if seconds >= 1
-        else f"{seconds * 1e3:.2f} ms"
-        if seconds >= 1e-4
-        else f"{seconds * 1e6:.1f} µs"
-    )
-
-
-def size(count: float) -> str:
-    return f"{count / 2**20:,.1f} MiB"
 
 
 def tables(report: dict[str, Any]) -> Iterator[Table]:

@@ -35,7 +35,7 @@ class _Measured:
                 else:
                     outermost.append(index)
                 stack.append((index, end))
-        self.own = np.array(own, np.int64)
+        self.own, self.outer_names = np.array(own, np.int64), {self.names[index] for index in outermost}
         # Each launch, widened to the outermost range of its own thread that it lies in.
         self.widened = thread.launches, thread.launches
         if outermost:
@@ -48,11 +48,12 @@ class _Measured:
         """Kernels, and their time, for each range.
 
         PyTorch launches the backward pass from a thread of its own, so other threads' launches count too, if
-        what they were doing lies inside the range. A thread with ranges of the same names is a peer, not a helper.
+        what they were doing lies inside the range. A thread whose outermost ranges have the same names is a
+        peer, not a helper.
         """
-        counts, times, names = np.zeros_like(self.starts), np.zeros_like(self.starts), set(self.names)
+        counts, times = np.zeros_like(self.starts), np.zeros_like(self.starts)
         for other in threads:
-            if len(other.thread.launches) and (other is self or names.isdisjoint(other.names)):
+            if len(other.thread.launches) and (other is self or self.outer_names.isdisjoint(other.outer_names)):
                 low, high = (other.thread.launches,) * 2 if other is self else other.widened
                 first = np.searchsorted(low, self.starts)
                 last = np.maximum(first, np.searchsorted(high, self.ends, "right"))

@@ -141,11 +141,10 @@ def _copy_totals(copies: np.ndarray) -> list[dict[str, Any]]:
 
 def _devices(export: _Export, kernels: np.ndarray, copies: np.ndarray, sets: np.ndarray) -> list[dict[str, Any]]:
     """Idle is the time between a device's first and last activity in which it ran no kernel, copy or fill."""
-    activity, names, devices = (
-        np.concatenate([kernels[:4], copies[:4], sets], 1),
-        dict(export.rows("TARGET_INFO_GPU", "id, name")),
-        [],
-    )
+    activity, devices = np.concatenate([kernels[:4], copies[:4], sets], 1), []
+    names = dict(export.rows("TARGET_INFO_GPU", "id, name"))
+    # Each process numbers the GPUs that it sees in its own way.
+    gpus = {(pid, own): gpu for pid, own, gpu in export.rows("TARGET_INFO_CUDA_DEVICE", "pid, cudaId, gpuId")}
     for process in np.unique(activity[2]).tolist():
         for device in np.unique(activity[3, activity[2] == process]).tolist():
             own, ran, copied = (x[:, (x[2] == process) & (x[3] == device)] for x in (activity, kernels, copies))
@@ -154,7 +153,7 @@ def _devices(export: _Export, kernels: np.ndarray, copies: np.ndarray, sets: np.
                 {
                     "process": process & 0xFFFFFF,
                     "device": device,
-                    "name": str(names.get(device, "GPU")),
+                    "name": str(names.get(gpus.get((process & 0xFFFFFF, device), device), "GPU")),
                     "kernelCount": ran.shape[1],
                     "kernelSeconds": int((ran[1] - ran[0]).sum()) / 1e9,
                     "copySeconds": int((copied[1] - copied[0]).sum()) / 1e9,

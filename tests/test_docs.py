@@ -20,7 +20,7 @@ INTRODUCTION = """# Settings
 
 These are the flags of `transept train`. Without the dash they are TOML keys, and in snake_case Python's keywords.
 `-config` names a preset or a TOML file, and `-json` prints the run's summary.
-In the last column, R marks what may change at `-resume`, and F what `-initFrom` takes from the model.
+In the last column, R marks what may change at `-resume`, and F what `-initFrom` cannot change.
 """
 
 

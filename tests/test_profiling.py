@@ -104,7 +104,7 @@ def test_the_flop_count_agrees_with_pytorchs(dropout, device):
     stepper = stepper_for(device, pairs, dropout=dropout, batch_size=512)
     with FlopCounter() as ours:
         stepper.step(0, 0.0)
-    stepper.precision.backward = lambda: sdpa_kernel(SDPBackend.MATH)
+    stepper.precision.kernels = lambda: sdpa_kernel(SDPBackend.MATH)
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), FlopCounterMode(display=False) as theirs:
         stepper.step(0, 0.0)
     assert ours.flops == pytest.approx(theirs.get_total_flops(), rel=0.05)
@@ -158,6 +158,13 @@ def test_kernels_belong_to_the_range_that_launched_them():
 def test_peer_threads_keep_their_own_kernels():
     report = write_trace([(1, 1, 0, 100, "Work"), (1, 2, 10, 90, "Work")], [(1, 1, 50, 1, 0, 3), (1, 2, 50, 2, 5, 9)])
     assert by_name(report)["Work"]["kernelCount"] == 2
+
+
+def test_a_helper_thread_may_repeat_an_inner_name():
+    """As autograd's thread does when it recomputes a layer."""
+    ranges = [(1, 1, 0, 100, "Step"), (1, 1, 5, 9, "Layer"), (1, 1, 40, 90, "Backward"), (1, 2, 50, 60, "Layer")]
+    report = write_trace(ranges, [(1, 2, 55, 1, 0, 3), (1, 2, 70, 2, 5, 9)])
+    assert [by_name(report)[name]["kernelCount"] for name in ("Step", "Backward", "Layer")] == [2, 2, 1]
 
 
 def test_range_names_stay_text():

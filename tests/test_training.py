@@ -9,7 +9,7 @@ from pathlib import Path
 import nvtx
 import pytest
 import torch
-from helpers import BACKENDS, FAMILIES, MICRO, ROOT, copy_pairs, metrics, saved, stepper_for
+from helpers import BACKENDS, FAMILIES, MICRO, ROOT, copy_pairs, metrics, saved, stepper_for, write_corpus
 from torch.nn.functional import cross_entropy
 
 from transept import mt
@@ -251,6 +251,14 @@ import transept.cli.main, transept.lm, transept.mt
 assert state() == before
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_model_remembers_its_data_or_says_that_it_cannot(train_copy, command):
+    write_corpus("corpus", train=copy_pairs(60), valid=copy_pairs(9, seed=1))
+    first = mt.train(**MICRO, datapath="corpus", tokenizer="space", max_steps=2)
+    assert mt.train(init_from=str(first.folder), batch_size=96, max_steps=1).summary["data"] == "corpus"
+    status, _, err = command("evaluate", "-trainedModel", train_copy().folder)
+    assert status == 2 and "given in Python" in err
 
 
 def test_train_py_says_how_to_install_when_it_must():

@@ -5,6 +5,7 @@ m(δ) = clamp(1 + (zS − δ + 1)/R, 0, 1). Keys where every head's m is 0 are n
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -88,3 +89,10 @@ class AdaptiveAttention(MemoryAttention, StepAware):
 
     def finish_step(self) -> None:
         self.span.detach().clamp_(0, 1)
+
+
+def span_metrics(model: nn.Module) -> dict[str, Any]:
+    """For a validation's record: each layer's spans, with their mean and maximum. Empty if the model learns none."""
+    spans = [module.spans() for module in model.modules() if isinstance(module, AdaptiveAttention)]
+    every = [span for layer in spans for span in layer]
+    return {"meanSpan": sum(every) / len(every), "maxSpan": max(every), "spans": spans} if spans else {}

@@ -124,7 +124,6 @@ def read_layout(settings: Settings) -> tuple[Tensor, Tensor | None]:
 class Plan:
     """A pattern cut into tiles of consecutive queries, each with only the key blocks that it needs."""
 
-    tile: int
     keys: Tensor  # [variants, gathered]: the positions of every tile's keys, one tile after another
     masks: list[Tensor]  # [variants or 1, tiles, tile, keys], for each run of tiles with as many keys
     blind: bool  # whether some query sees no key
@@ -156,7 +155,7 @@ def plan(pattern: Pattern | UserPattern, count: int, device: torch.device) -> Pl
             keys.append(at.flatten(1))
             masks.append((mask[:1] if (mask == mask[:1]).all() else mask).to(device))
             first += run
-        return Plan(tile, torch.cat(keys, 1).to(device), masks, blind)
+        return Plan(torch.cat(keys, 1).to(device), masks, blind)
 
 
 def _tiled(active: Tensor, merged: int) -> Tensor:

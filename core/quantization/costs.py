@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from transept.core.files import replacing
-from transept.profiling.tables import Table
+from transept.profiling.display import Table
 
 _COLUMNS = {
     "sentencesPerSecond": ("sentences/s", "{:,.0f}"),

@@ -9,7 +9,8 @@ from common import parser, side_by_side, table, transept
 BACKENDS = [
     "dense",
     "blocksparse -layout local -window 8 -blockSize 8",
-    "lsh -bucketSize 8 -maxLength 64 -hashRounds 4",
+    "lsh -maxLength 64 -bucketSize 16 -hashRounds 2",
+    "lsh -maxLength 64 -bucketSize 32 -hashRounds 2",
     "adaptive -spanLimit 8 -spanRamp 4",
     "relative -attnType 0 -clampLen 8",
 ]

@@ -90,8 +90,8 @@ class Eole:
         (self.folder / "eole.yaml").write_text(json.dumps(config))
         command = self.python.with_name("eole"), "train", "-config", "eole.yaml"
         done = run(self.python, "-c", _PEAK, *command, cwd=self.folder)
-        lines = re.findall(r"Step\s+(\d+)/.*/\s*(\d+) tok/s;\s*(\d+) sec", done.stderr + done.stdout)
-        return [Report(*map(int, line)) for line in lines], 1024 * int(done.stdout.split()[-1])
+        found = re.findall(r"Step\s+(\d+)/.*/\s*(\d+) tok/s;\s*(\d+) sec", done.stderr + done.stdout)
+        return [Report(*map(int, line)) for line in found], 1024 * int(done.stdout.split()[-1])
 
     def translate(self, step: int, sources: Iterable[str]) -> list[str]:
         """Greedily, with the checkpoint of `step`."""

@@ -1,5 +1,7 @@
 """Costs that should not grow: with the span's limit, with the vocabulary, and with a reversible model's depth."""
 
+from typing import Any
+
 from common import in_turns, parser, table
 from steps import generated_words, next_steps, stepper
 
@@ -7,12 +9,12 @@ from transept.profiling.memory import MemoryTracker
 
 
 def span_limit() -> None:
-    shape = {"task": "lm", "model_type": "tiny", "attention": "adaptive", "context": 256, "dropout": 0}
+    shape: dict[str, Any] = {"task": "lm", "model_type": "tiny", "attention": "adaptive", "context": 256, "dropout": 0}
     # A rate of zero holds every span at 127 tokens: 95, and the ramp.
     contenders = {
         f"{limit:,}": next_steps(stepper(**shape, span_limit=limit, span_init=95 / limit), 3, 0)
         for limit in (256, 8192)
-    }  # type: ignore[arg-type]
+    }
     seconds = in_turns(contenders, rounds=6)
     table(
         ["`-spanLimit`", "ms a step", "ratio"],
@@ -22,13 +24,13 @@ def span_limit() -> None:
 
 def vocabulary() -> None:
     text = generated_words(260_000, 2_000_000)
-    shape = {"task": "lm", "model_type": "tiny", "tokenizer": "space"}
-    outputs = {"full": {}, "`-cutoffs 20000 40000 200000`": {"cutoffs": (20_000, 40_000, 200_000)}}
-    outputs["the same, `-divVal 2`"] = {"cutoffs": (20_000, 40_000, 200_000), "div_val": 2}  # type: ignore[dict-item]
-    outputs["`-sampledSoftmax 4096`"] = {"sampled_softmax": 4096}  # type: ignore[dict-item]
+    shape: dict[str, Any] = {"task": "lm", "model_type": "tiny", "tokenizer": "space"}
+    outputs: dict[str, Any] = {"full": {}, "`-cutoffs 20000 40000 200000`": {"cutoffs": (20_000, 40_000, 200_000)}}
+    outputs["the same, `-divVal 2`"] = {"cutoffs": (20_000, 40_000, 200_000), "div_val": 2}
+    outputs["`-sampledSoftmax 4096`"] = {"sampled_softmax": 4096}
     seconds = in_turns(
         {name: next_steps(stepper(text=text, **shape, **output), 1) for name, output in outputs.items()}, rounds=4
-    )  # type: ignore[arg-type]
+    )
     table(
         ["softmax over 260,000 words", "seconds a step", "times as fast"],
         ([n, f"{t:.2f}", f"{seconds['full'] / t:.1f}"] for n, t in seconds.items()),

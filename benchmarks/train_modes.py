@@ -28,7 +28,7 @@ def main() -> None:
     args = parser(__doc__, "Multi30k's folder").parse_args()
     steppers = {
         name: stepper(datapath=args.data, model_type="tiny", vocab_size=8000, **mode) for name, mode in MODES.items()
-    }  # type: ignore[arg-type]
+    }
     seconds = in_turns({name: next_steps(driven, 4) for name, driven in steppers.items()}, rounds=12)
     held = {name: saved_bytes(driven) for name, driven in steppers.items()}
     rows = (

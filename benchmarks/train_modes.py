@@ -1,12 +1,14 @@
 """Each train mode's speed and saved activations against fp32, on the `tiny` shape."""
 
+from typing import Any
+
 from common import in_turns, parser, table
 from steps import next_steps, stepper
 
 from transept.core.step import Stepper
 from transept.profiling.memory import MemoryTracker
 
-MODES: dict[str, dict[str, object]] = {
+MODES: dict[str, dict[str, Any]] = {
     "none": {},
     "automp": {"train_mode": "automp"},
     "automp -ampDtype storage": {"train_mode": "automp", "amp_dtype": "storage"},

@@ -44,7 +44,8 @@ def tables(report: dict[str, Any]) -> Iterator[Table]:
 
 def _facts(r: dict[str, Any]) -> Iterator[list[str]]:
     if "parameters" in r:
-        yield ["Model", f"{r['parameters']:,} parameters in {r['precision']}, on {r['data']}"]
+        yield ["Model", f"{r['parameters']:,} parameters, on {r['data']}"]
+        yield ["Precision", r["precision"].replace("storage", "fp32, with activations stored in bf16")]
         yield ["Device", r["device"]]
     if "stepSeconds" in r:
         yield ["Step", duration(r["stepSeconds"])]

@@ -5,12 +5,12 @@ from typing import Any
 
 from transept.cli.flags import Parser, add_inference, add_search, inference_options, search_options
 from transept.cli.held_out import add_data, held_out
+from transept.core.config import LENGTHS
 from transept.core.errors import UserError
 from transept.core.files import to_json
 from transept.core.options import flag
 
-_LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_rounds")
-_ONLY = {"mt": ("beam", "length_penalty", "lowercase"), "lm": (*_LENGTHS, "max_batches")}
+_ONLY = {"mt": ("beam", "length_penalty", "lowercase"), "lm": (*LENGTHS, "max_batches")}
 
 
 def parser() -> Parser:
@@ -21,7 +21,7 @@ def parser() -> Parser:
     flags.switch("lowercase", "score without regard to case")
     flags.switch("json", "print one JSON object")
     group = flags.add_argument_group("Language models (default: as in validation)")
-    for name in _LENGTHS:
+    for name in LENGTHS:
         flags.setting(name, group, help=f"another {flag(name)} than that of training")
     flags.flag("max_batches", "score no more than this many batches", group, type=int)
     return flags
@@ -71,6 +71,6 @@ def _language(args: argparse.Namespace, splits: dict[str, Any]) -> dict[str, Any
 
     if (args.max_batches or 0) < 0:
         raise UserError(f"-maxBatches takes 0 or more, not {args.max_batches}.")
-    lengths = {name: getattr(args, name) for name in _LENGTHS if name in args} | search_options(args)
+    lengths = {name: getattr(args, name) for name in LENGTHS if name in args} | search_options(args)
     model = LanguageModel.load(args.trained_model, **inference_options(args), **lengths)
     return {name: model.evaluate(text, max_batches=args.max_batches or 0) for name, text in splits.items()}

@@ -19,6 +19,7 @@ from transept.core.tokenizers import Tokenizer, restore_tokenizer
 
 FORMAT_VERSION = 1
 BEST, LAST = "best.chkpt", "last.chkpt"
+_SCHEME_KEYS = ("weightBits", "activationBits", "requantizeOutputs", "perRow", "dynamic")
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,26 @@ class Checkpoint:
             tokenizers += [tokenizers[0] if state == states[0] else restore_tokenizer(state) for state in states[1:]]
             stored = (content[key] for key in ("stateDict", "validationLoss", "training", "quantization"))
             checkpoint = cls(Settings.from_stored(content["setting"]), tokenizers, *stored)
-        except (KeyError, IndexError, TypeError, RuntimeError) as error:
+            checkpoint._check()
+        except UserError:
+            raise
+        except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
             raise UserError(f"{path} is damaged: {error!r}.") from None
         if task and checkpoint.settings.task != task:
             kinds = {"mt": "a translation model", "lm": "a language model"}
             raise UserError(f"{path} is {kinds[checkpoint.settings.task]}, but this needs {kinds[task]}.")
         return checkpoint
+
+    def _check(self) -> None:
+        s, scheme = self.settings, self.quantization
+        sound = {
+            "stateDict": all(isinstance(weight, Tensor) for weight in self.weights.values()),
+            "setting": s.d_model and s.heads and s.d_head,
+            "tokenizers": len(self.tokenizers) == (2 if s.task == "mt" else 1),
+            "quantization": scheme is None or all(isinstance(scheme[key], int) for key in _SCHEME_KEYS),
+        }
+        if faults := [key for key, whole in sound.items() if not whole]:
+            raise ValueError(faults[0])
 
 
 def checkpoint_path(model: str | Path) -> Path:

@@ -15,6 +15,8 @@ from transept.core.text import read_lines
 
 DEFAULT_DATA = Path("data")
 LIMITS = ("epochs", "max_steps", "max_minutes")
+# What may differ from training when a language model is opened.
+LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_rounds")
 DROPOUTS = ("attention_dropout", "embedding_dropout", "residual_dropout", "activation_dropout")
 
 # A flag on the left also takes back what a preset says about the settings on the right.
@@ -132,7 +134,7 @@ def inherited(settings: Settings, stored: Settings) -> Settings:
         "bucket_size",
     )
     if not (settings.datapath or settings.dataset or DEFAULT_DATA.is_dir()):  # its own corpus, rather than the sample
-        kept += ("datapath", "dataset", "columns", "encoding", "split_shares")
+        kept += ("datapath", "dataset", "columns", "encoding", "split_shares", "seed")
     taken = {name: getattr(stored, name) for name in (*fixed, *kept) if name in stored.given}
     return replace(settings.with_defaults(**taken), given=settings.given | set(taken))
 

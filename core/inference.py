@@ -17,7 +17,7 @@ from transept.core.quantization.aware import is_range
 from transept.core.quantization.integer import HalfLinear, IntegerEmbedding, IntegerLinear
 from transept.core.quantization.kernels import Kernel, Simulated, choose_kernel
 from transept.core.quantization.scheme import Scheme, feeds_softmax, swap_modules
-from transept.core.quantization.storage import as_integers, float_weights, integer_weights, own_scheme
+from transept.core.quantization.storage import as_integers, check_fit, float_weights, integer_weights, own_scheme
 from transept.core.settings import Settings
 from transept.core.tokenizers import Tokenizer
 
@@ -37,7 +37,9 @@ class _Unfilled(TorchFunctionMode):
 
 def skeleton(checkpoint: Checkpoint, build: Builder[M]) -> M:
     with _Unfilled():
-        return build(checkpoint.settings, checkpoint.tokenizers).eval().requires_grad_(False)
+        model = build(checkpoint.settings, checkpoint.tokenizers).eval().requires_grad_(False)
+    check_fit(checkpoint, model)
+    return model
 
 
 def plain_model(checkpoint: Checkpoint, build: Builder[M]) -> M:
@@ -90,10 +92,7 @@ def load_model(
     model = skeleton(checkpoint, build)
     kernel, bits = choose_kernel(target, scheme.weight_bits, scheme.activation_bits)
     running = replace(scheme, activation_bits=bits)
-    try:
-        _make_integer(model, checkpoint, running, kernel, target)
-    except KeyError as error:
-        raise UserError(f"The checkpoint's weights do not fit its settings: {error} is missing.") from None
+    _make_integer(model, checkpoint, running, kernel, target)
     description = f"{running}, " + ("simulated" if kernel is Simulated else f"on an integer kernel ({kernel.name})")
     if running != scheme:
         description += ", which saturates at 8-bit activations on this CPU (-activationBits 7 trains for that)"

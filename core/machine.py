@@ -58,7 +58,8 @@ def choose_devices(names: Sequence[str]) -> list[torch.device]:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{_cpu().get('cpu_name') or platform.machine()} CPU, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    return f"{_cpu().get('cpu_name') or platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
 
 
 def synchronize(device: torch.device) -> None:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import Field, field
+from datetime import date, time
 from typing import Any, get_args, get_origin
 
 from transept.core.errors import UserError, suggest
@@ -84,7 +85,7 @@ def _checked_item(spec: Field[Any], kind: Any, value: Any) -> Any:
 def convert(kind: type, value: Any) -> Any:
     if kind is bool:
         return _TRUTH[str(value).lower()]
-    if isinstance(value, bool | list | tuple | dict) or value is None:
+    if isinstance(value, bool | list | tuple | dict | date | time) or value is None:
         raise ValueError(value)
     if kind is int and isinstance(value, float) and not value.is_integer():
         raise ValueError(value)

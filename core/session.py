@@ -26,6 +26,7 @@ from transept.core.machine import choose_devices, describe, out_of_memory_says
 from transept.core.memory_plan import plan_split
 from transept.core.prepare import prepare
 from transept.core.profiled import ProfilingTrainer
+from transept.core.quantization.scheme import Scheme
 from transept.core.ranks import Ranks, join_ranks, launched
 from transept.core.reporting import require_tensorboard
 from transept.core.results import count_parameters, summarize, write_results
@@ -144,7 +145,8 @@ def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
     stepper = Stepper(task, model, prepare(model, s, ranks, start.weights if start else None))
     where = describe(ranks.device) + (f" × {ranks.size} ranks" if ranks.size > 1 else "")
     log.info(f"Model: {count_parameters(model):,} parameters, {s.attention} attention, on {where}.")
-    log.info(f"-trainMode {s.train_mode}: {stepper.precision}.")
+    rounded = f"{Scheme.of(s)}, simulated in " if s.train_mode == "manmp" else ""
+    log.info(f"-trainMode {s.train_mode}: {rounded}{stepper.precision}.")
     return stepper
 
 

@@ -10,7 +10,7 @@ import torch
 
 from transept.core.attention.kernels import steady_kernels
 from transept.core.checkpoint import Checkpoint
-from transept.core.config import load_settings, refuse_idle
+from transept.core.config import LENGTHS, load_settings, refuse_idle
 from transept.core.errors import UserError
 from transept.core.inference import load_model, write_integers
 from transept.core.machine import out_of_memory_says
@@ -23,8 +23,6 @@ from transept.lm.model import Decoder, build_model
 from transept.lm.sampling import Continuation, Sampler, sample_tokens
 from transept.lm.scoring import score_stream
 from transept.lm.streams import Stream, decode_text, encode_blocks, encode_text, keeps_whitespace, start_token, tokenize
-
-LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_rounds", "batch_size")
 
 
 class LanguageModel:
@@ -43,7 +41,7 @@ class LanguageModel:
         activation_bits: int | None = None,
         **lengths: Any,
     ) -> "LanguageModel":
-        """Open a checkpoint or a run's folder. The settings in `LENGTHS` may differ from those of training."""
+        """Open a checkpoint or a run's folder. `batch_size` and the settings in `LENGTHS` may be changed."""
         checkpoint = Checkpoint.load(path, "lm")
         checkpoint = replace(checkpoint, settings=_with_lengths(checkpoint.settings, lengths))
         model, description = load_model(checkpoint, build_model, mode, device, weight_bits, activation_bits)
@@ -93,7 +91,7 @@ class LanguageModel:
 
 def _with_lengths(stored: Settings, lengths: dict[str, Any]) -> Settings:
     chosen = load_settings(**lengths)
-    if refused := sorted(chosen.given - set(LENGTHS)):
+    if refused := sorted(chosen.given - {*LENGTHS, "batch_size"}):
         raise UserError(f"{flag(refused[0])} cannot change after training. These can: {', '.join(map(flag, LENGTHS))}.")
     changes = {name: getattr(chosen, name) for name in chosen.given}
     if changes.keys() & {"context", "mem_len", "ext_len"}:  # given lengths are taken as they are

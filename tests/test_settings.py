@@ -46,6 +46,7 @@ def test_a_given_limit_lifts_the_default_one():
         ("train -datapath nowhere", "does not exist"),
         ("train -config multi30k-quik", "Did you mean multi30k-quick?"),
         ("train -config bad.toml", "Did you mean dModel?"),
+        ("train -config dated.toml", "-seed takes a whole number"),
         ("train -devices 99", "GPU 99"),
         ("train -dModel 30", "not a multiple"),
         ("train -positions learned -maxPositions 12", "12 learned positions"),
@@ -64,6 +65,7 @@ def test_a_given_limit_lifts_the_default_one():
 )
 def test_a_mistake_exits_2_and_names_its_cause(arguments, cause, command):
     Path("bad.toml").write_text("dmodl = 3")
+    Path("dated.toml").write_text("seed = 2020-01-02")
     status, out, err = command(*arguments.split())
     assert (status, out) == (2, "")
     assert cause in err

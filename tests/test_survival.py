@@ -151,6 +151,29 @@ def test_bad_checkpoints_are_refused_and_nothing_is_executed(translation_run):
     assert not Path("executed").exists()
 
 
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        (["stateDict"], "x"),
+        (["setting"], {}),
+        (["quantization"], {"weightBits": 3}),
+        (["tokenizers", 0, "model"], "x"),
+        (["tokenizers", slice(1, None)], []),
+        (["stateDict", "decoder.layers.0.attention.output.weight_range"], 0),
+        (["stateDict", "decoder.layers.0.attention.output.weight"], torch.zeros(3)),
+        (["stateDict", "decoder.layers.0.attention.output.bias"], torch.zeros(3)),
+    ],
+)
+def test_a_checkpoint_edited_wrongly_is_refused(place, value):
+    content = part = saved(ROOT / "tests/fixtures/format1", "translator-3-bit.chkpt")
+    for key in place[:-1]:
+        part = part[key]
+    part[place[-1]] = value
+    torch.save(content, "edited.chkpt")
+    with pytest.raises(UserError, match="is damaged|do not fit"):
+        mt.Translator.load("edited.chkpt")
+
+
 def test_sigkill_on_one_rank_and_on_two():
     done = subprocess.run(
         [sys.executable, ROOT / "benchmarks/survival.py", "--kills", "1"], capture_output=True, text=True

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from transept.core.checkpoint import Checkpoint
+from transept.core.errors import UserError
 from transept.core.options import camel
 from transept.core.quantization.integer import quantize_weight
 from transept.core.quantization.scheme import Scheme, largest
@@ -38,6 +39,21 @@ def matrices(model: nn.Module) -> Iterator[tuple[str, torch.Size]]:
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, nn.Linear | nn.Embedding):
             yield f"{name}.weight", module.weight.shape
+
+
+def check_fit(checkpoint: Checkpoint, model: nn.Module) -> None:
+    """Refuses a checkpoint that lacks one of the model's tensors, or holds it in another shape."""
+    wanted = {name: [tensor.shape] for name, tensor in model.state_dict().items()}
+    if checkpoint.quantization:
+        bits = checkpoint.quantization["weightBits"]
+        for name, shape in matrices(model):
+            wanted[name] = [torch.Size([-(-shape.numel() * bits // 8)]) if bits <= PACKED_BITS else shape]
+            wanted[f"{name}_range"] = [torch.Size([rows, 1]) for rows in (shape[0], 1)]
+    for name, shapes in wanted.items():
+        if name not in checkpoint.weights or checkpoint.weights[name].shape not in shapes:
+            raise UserError(
+                f"The checkpoint's weights do not fit its settings: {name} is missing or has another shape."
+            )
 
 
 def float_weights(checkpoint: Checkpoint, model: nn.Module) -> dict[str, Tensor]:

@@ -60,6 +60,8 @@ def network(layers: tuple[int, int], width: int, heads: int, d_ff: int, rotary: 
         "share_embeddings": True,
         "share_decoder_embeddings": True,
         "embeddings": {"word_vec_size": width, "position_encoding_type": positions},
+        # Eole cannot open its own checkpoint if these are all at their defaults.
+        **({"rope_config": {"rotary_interleave": False}} if rotary else {}),
     }
 
 

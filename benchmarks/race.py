@@ -23,7 +23,7 @@ NO_DROPOUT = {"dropout": [0.0], "attention_dropout": [0.0]}
 COSINE = {"decay_method": "cosine", "learning_rate": 0.005, "warmup_steps": 150, "max_grad_norm": 1}
 SETTINGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "our shape, cosine": (OUR_SHAPE, NO_DROPOUT | COSINE | {"train_steps": 1500}),
-    "our shape, Noam": (OUR_SHAPE, NO_DROPOUT | {"warmup_steps": 300, "train_steps": 1800}),
+    "our shape, Noam": (OUR_SHAPE, NO_DROPOUT | {"warmup_steps": 300, "train_steps": 1500}),
     "3+2 layers, cosine": (network((3, 2), 128, 4, 384, rotary=True), NO_DROPOUT | COSINE | {"train_steps": 1200}),
 }
 Curve = list[tuple[float, float]]  # seconds and BLEU

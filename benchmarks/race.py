@@ -1,6 +1,7 @@
 """Training time to 48 greedy BLEU on test2016, English to French: `multi30k-race`, then Eole in several settings.
 
 All get the same text, subwords and threads, in turn. A time runs from the first step to a checkpoint.
+Contenders already in the output folder's race.json are not run again.
 """
 
 import json
@@ -25,6 +26,7 @@ SETTINGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "our shape, cosine": (OUR_SHAPE, NO_DROPOUT | COSINE | {"train_steps": 1500}),
     "our shape, Noam": (OUR_SHAPE, NO_DROPOUT | {"warmup_steps": 300, "train_steps": 1500}),
     "3+2 layers, cosine": (network((3, 2), 128, 4, 384, rotary=True), NO_DROPOUT | COSINE | {"train_steps": 1200}),
+    "our shape, longer cosine": (OUR_SHAPE, NO_DROPOUT | COSINE | {"train_steps": 3300}),
 }
 Curve = list[tuple[float, float]]  # seconds and BLEU
 
@@ -52,24 +54,26 @@ def main() -> None:
     corpus = open_corpus(args.data, Settings())
     assert corpus.train
     sources, references = zip(*corpus.tests[0].read())
-    curves: dict[str, Curve] = {}
+    kept = args.output / "race.json"
+    curves: dict[str, Curve] = json.loads(kept.read_text()) if kept.exists() else {}
 
-    def note(name: str, seconds: float, translations: list[str]) -> None:
-        curves.setdefault(name, []).append((seconds, corpus_bleu(translations, references, "fr")))
-        (args.output / "race.json").write_text(json.dumps(curves))
+    def note(name: str, outputs: list[tuple[float, list[str]]]) -> None:
+        curves[name] = [(seconds, corpus_bleu(said, references, "fr")) for seconds, said in outputs]
+        kept.write_text(json.dumps(curves))
 
     with tempfile.TemporaryDirectory() as scratch:
         ours = Path(scratch) / "ours"
         options = "-config multi30k-race -devices cpu -validEvery 150 -validBatches 1 -keepLast 99"
+        options += " -maxSteps 1" * ("Transept" in curves)  # then only its subwords are needed
         transept("train", *options.split(), "-datapath", args.data, "-outDir", ours)
-        for record, saved in zip(metrics(ours, "valid"), sorted(ours.glob("step*.chkpt")), strict=True):
-            note("Transept", record["seconds"], mt.Translator.load(saved, device="cpu").translate(sources))
-        for name, (model, training) in SETTINGS.items():
-            eole = Eole(Path(scratch) / name, Checkpoint.load(ours).tokenizers[0])
+        if "Transept" not in curves:
+            saved = (mt.Translator.load(path, device="cpu") for path in sorted(ours.glob("step*.chkpt")))
+            note("Transept", [(r["seconds"], t.translate(sources)) for r, t in zip(metrics(ours, "valid"), saved)])
+        for name in (name for name in SETTINGS if f"{NAME}, {name}" not in curves):
+            (model, training), eole = SETTINGS[name], Eole(Path(scratch) / name, Checkpoint.load(ours).tokenizers[0])
             every = training["train_steps"] // 6
             reports, _ = eole.train(list(corpus.train.read()), model, every, save_checkpoint_steps=every, **training)
-            for report in reports[1:]:
-                note(f"{NAME}, {name}", report.seconds, eole.translate(report.step, sources))
+            note(f"{NAME}, {name}", [(r.seconds, eole.translate(r.step, sources)) for r in reports[1:]])
     plot(curves, args.output / "race.png")
     reached = {name: next((f"{s:.0f}" for s, bleu in c if bleu >= GOAL), "not reached") for name, c in curves.items()}
     rows = ([name, reached[name], f"{curve[-1][0]:.0f}", f"{curve[-1][1]:.1f}"] for name, curve in curves.items())

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from transept.core.run_folder import read_metrics
+
 TRANSEPT = [sys.executable, "-m", "transept.cli"]
 T = TypeVar("T")
 
@@ -36,8 +38,7 @@ def transept(*arguments: Any, **options: Any) -> dict[str, Any]:
 
 
 def metrics(folder: Path, split: str) -> list[dict[str, Any]]:
-    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [record for record in records if record["split"] == split]
+    return [record for record in read_metrics(folder) if record["split"] == split]
 
 
 def side_by_side(work: Callable[[str], T], names: Iterable[str], jobs: int) -> list[T]:

@@ -1,7 +1,7 @@
 """Greedy decoding beside CTranslate2 on the `small` shape: the same weights, threads, batches and output lengths.
 
 The weights have had one step of training. Both are held to outputs as long as their sources, so that does not matter.
-Each contender has a process of its own: in one process, their thread pools slow each other down.
+Each contender has a process of its own, so that no two share a thread pool.
 """
 
 import functools

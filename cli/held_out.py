@@ -26,8 +26,12 @@ def add_data(parser: Parser) -> None:
     parser.setting("columns")
 
 
+def names_corpus(args: argparse.Namespace) -> bool:
+    return bool(args.split or {"datapath", "dataset"} & vars(args).keys())
+
+
 def names_data(args: argparse.Namespace) -> bool:
-    return bool(args.source or args.reference or args.split or {"datapath", "dataset"} & vars(args).keys())
+    return bool(args.source or args.reference) or names_corpus(args)
 
 
 def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:

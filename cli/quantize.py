@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from transept.cli.flags import Parser, add_device, add_model
-from transept.cli.held_out import add_data, held_out, names_data
+from transept.cli.held_out import add_data, held_out, names_corpus, names_data
 from transept.cli.streams import refuse_overwrite
 from transept.core.errors import UserError
 from transept.core.files import to_json
@@ -77,11 +77,7 @@ def run(arguments: list[str]) -> None:
 def _check_data(args: argparse.Namespace, model: Any) -> tuple[str, Any]:
     """A text; or pairs, whose references are None if there are none."""
     translating = model.settings.task == "mt"
-    if (
-        translating
-        and args.source
-        and not (args.reference or args.split or {"datapath", "dataset"} & vars(args).keys())
-    ):
+    if translating and args.source and not (args.reference or names_corpus(args)):
         from transept.core.text import read_lines
 
         return args.source, [(line, None) for line in read_lines(Path(args.source), getattr(args, "encoding", "utf-8"))]

@@ -4,7 +4,7 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ from torch.utils._pytree import tree_map_only
 
 from transept.core.errors import UserError
 from transept.core.files import replacing
+from transept.core.options import camel
+from transept.core.quantization.scheme import Scheme
 from transept.core.settings import Settings
 from transept.core.tokenizers import Tokenizer, restore_tokenizer
 
 FORMAT_VERSION = 1
 BEST, LAST = "best.chkpt", "last.chkpt"
-_SCHEME_KEYS = ("weightBits", "activationBits", "requantizeOutputs", "perRow", "dynamic")
+_SCHEME_KEYS = [camel(spec.name) for spec in fields(Scheme)]
 
 
 @dataclass(frozen=True)

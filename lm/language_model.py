@@ -91,8 +91,9 @@ class LanguageModel:
 
 def _with_lengths(stored: Settings, lengths: dict[str, Any]) -> Settings:
     chosen = load_settings(**lengths)
-    if refused := sorted(chosen.given - {*LENGTHS, "batch_size"}):
-        raise UserError(f"{flag(refused[0])} cannot change after training. These can: {', '.join(map(flag, LENGTHS))}.")
+    free = (*LENGTHS, "batch_size")
+    if refused := sorted(chosen.given - set(free)):
+        raise UserError(f"{flag(refused[0])} cannot change after training. These can: {', '.join(map(flag, free))}.")
     changes = {name: getattr(chosen, name) for name in chosen.given}
     if changes.keys() & {"context", "mem_len", "ext_len"}:  # given lengths are taken as they are
         changes = {"context": stored.eval_context or stored.context, "eval_context": 0} | changes

@@ -45,10 +45,15 @@ def read_table(path: Path, settings: Settings) -> Iterator[Pair]:
     return _row_pairs(path, _filled(rows), settings)
 
 
+def _names_languages(cells: list[str]) -> bool:
+    """Whether a row reads as a header: two of its cells name a language or a side."""
+    return sum(meaning(cell) is not None for cell in cells) > 1
+
+
 def _has_quoted_header(head: list[str]) -> bool:
     """Quotes in a TSV are text, unless its header shows that the program which wrote it quotes every cell."""
     rows = (re.findall(r'(?:^|\t)"([^"\t]*)"(?=\t|$)', line) for line in head[:_TITLE_ROWS])
-    return any(sum(meaning(cell) is not None for cell in row) > 1 for row in rows)
+    return any(map(_names_languages, rows))
 
 
 @functools.cache  # a table is read several times
@@ -78,7 +83,7 @@ def _separator(path: Path, head: list[str]) -> str:
             rows = list(csv.reader((line.replace("\r", " ") + "\n" for line in head), delimiter=separator))
         except csv.Error:
             return False, 0, 0
-        header = any(sum(meaning(cell) is not None for cell in row) > 1 for row in rows[:_TITLE_ROWS])
+        header = any(map(_names_languages, rows[:_TITLE_ROWS]))
         alike = max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
         return header, alike, -sum(cell.count('"') for row in rows for cell in row)
 
@@ -146,7 +151,7 @@ def _find_header(path: Path, head: list[Row], settings: Settings) -> tuple[int, 
             return index + 1, head[index][1], columns
     number, first = head[wide[0]]
     numbered = settings.columns and all(column.isdecimal() for column in settings.columns)
-    names_languages = sum(meaning(cell) is not None for cell in first) > 1
+    names_languages = _names_languages(first)
     if (names_languages or settings.columns) and not numbered:
         raise _not_named(f"{path}, line {number}: the header", first, settings)
     return (wide[0] + 1, first, None) if names_languages else (wide[0], [], None)

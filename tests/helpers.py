@@ -1,4 +1,3 @@
-import json
 import random
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import torch
 from transept.core.config import load_settings
 from transept.core.defaults import MODEL_TYPES, with_recipe
 from transept.core.ranks import Ranks
+from transept.core.run_folder import read_metrics
 from transept.core.session import build_stepper
 from transept.mt.task import TranslationTask
 
@@ -103,7 +103,7 @@ def assert_same_weights(one, other, **tolerance):
 
 def metrics(folder):
     """The run's records, without their times."""
-    records = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
+    records = read_metrics(Path(folder))
     return [{key: value for key, value in r.items() if key not in ("seconds", "tokensPerSecond")} for r in records]
 
 

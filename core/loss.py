@@ -7,11 +7,46 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from transept.core.linear import Linear, product, weight_gradient
+from transept.core.native.library import call, runs_natively
 
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
     """A CPU wants the logits in its cache; a GPU wants few, large launches."""
     return 512 if device.type == "cpu" else min(4096, max(512, (1 << 27) // vocabulary))
+
+
+def _plain_chunk(
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The summed loss, less the mean logit's share; its gradient at the logits; and at the bias.
+
+    Rows of `x` past the targets are padding.
+    """
+    count, exact = len(targets), torch.promote_types(x.dtype, torch.float32)
+    logits, wanted = product(x, weight, bias), (torch.arange(count, device=x.device), targets)
+    grad = logits.softmax(-1)
+    # The largest probability never underflows, so it gives the log-sum-exp in any precision.
+    log_sum = logits.amax(-1).to(exact) - grad.amax(-1).to(exact).log()
+    loss = (log_sum[:count] - (1 - smoothing) * logits[wanted].to(exact)).sum()
+    grad[wanted] -= 1 - smoothing
+    if smoothing:
+        grad -= smoothing / len(weight)
+    grad[count:].zero_()
+    return loss, grad, None if bias is None else grad.sum(0)
+
+
+def _fused_chunk(
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The same, in one pass over the logits."""
+    count, words, threads = len(targets), len(weight), torch.get_num_threads()
+    if targets.min() < 0 or targets.max() >= words:
+        raise IndexError(f"A target lies outside the vocabulary of {words}.")
+    grad, losses, grad_bias = product(x, weight), x.new_empty(count), x.new_zeros(threads, words)
+    bias, targets = x.new_zeros(words) if bias is None else bias.contiguous(), targets.long().contiguous()
+    call("cross_entropy", threads, count, words, float(smoothing), grad, bias, targets, losses, grad_bias)
+    grad[count:].zero_()
+    return losses.sum(), grad, grad_bias.sum(0)
 
 
 class _ProjectedCrossEntropy(torch.autograd.Function):
@@ -39,22 +74,15 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), rows):
             x = hidden[start : start + rows].to(dtype)
             count = len(x)
-            wanted = torch.arange(count, device=x.device), targets[start : start + rows]
             if x.is_cpu:  # few shapes, for the reason that `padded_rows` gives
                 x = pad(x, (0, 0, 0, -count % 32))
-            logits = product(x, low_weight, low_bias)
-            grad = logits.softmax(-1)
-            # The largest probability never underflows, so it gives the log-sum-exp in any precision.
-            log_sum = logits.amax(-1).to(exact) - grad.amax(-1).to(exact).log()
-            total += (log_sum[:count] - (1 - smoothing) * logits[wanted].to(exact)).sum()
-            grad[wanted] -= 1 - smoothing
-            if smoothing:
-                grad -= smoothing / vocabulary
-            grad[count:].zero_()
+            chunk = _fused_chunk if runs_natively(x) else _plain_chunk
+            loss, grad, column_sums = chunk(x, low_weight, low_bias, targets[start : start + rows], smoothing)
+            total += loss
             grad_hidden[start : start + rows] = product(grad, low_weight.t())[:count]
             grad_weight += weight_gradient(grad, x)
             if grad_bias is not None:
-                grad_bias += grad.sum(0)
+                grad_bias += column_sums
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return total
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 
 def _flops(name: str, args: Any, result: Any) -> int:
@@ -28,6 +28,13 @@ class FlopCounter(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         self.flops += _flops(function.overloadpacket.__name__, args, result)
         return result
+
+
+def count_flops(flops: int) -> None:
+    """For products that PyTorch's dispatcher does not see."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, FlopCounter):
+            mode.flops += flops
 
 
 def product_rate(device: torch.device, dtype: torch.dtype, product: Callable[[Tensor, Tensor], Tensor]) -> float:

@@ -7,12 +7,20 @@ from transept.core.attention.kernels import attend, key_mask
 from transept.core.attention.state import LayerState
 from transept.core.dropout import Dropout
 from transept.core.linear import Linear
+from transept.core.native.attention import short_attention, suits
 from transept.core.settings import Settings
 
 
 class DenseAttention(Attention):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: LayerState) -> Tensor:
         return attend(q, k, v, key_mask(state.keep), self.causal, self.dropout.rate)
+
+    def forward(self, x: Tensor, state: LayerState, memory: Tensor | None = None) -> Tensor:
+        if not (self.training and state.cache is None and suits(x, x, self.heads, self.d_head)):
+            return super().forward(x, state, memory)
+        waves = self.rotary.tables(0, x.shape[1], x.dtype) if self.rotary else None
+        projections = [self.query_key_value(x)]
+        return self.output(short_attention(projections, self.heads, state.keep, self.dropout.rate, self.causal, waves))
 
 
 class CrossAttention(nn.Module):
@@ -27,7 +35,11 @@ class CrossAttention(nn.Module):
 
     def forward(self, x: Tensor, state: LayerState) -> Tensor:
         """x [batch · beam, length, d_model]. A sentence's hypotheses share one copy of its keys."""
-        k, v = state.source_cache or split_heads(self.key_value(state.source), self.heads, self.d_head)
+        source = state.source
+        if self.training and state.cache is None and source is not None and suits(x, source, self.heads, self.d_head):
+            projections = [self.query(x), self.key_value(source)]
+            return self.output(short_attention(projections, self.heads, state.source_keep, self.dropout.rate))
+        k, v = state.source_cache or split_heads(self.key_value(source), self.heads, self.d_head)
         if state.cache is not None and not state.source_cache:
             k, v = state.source_cache = [k.contiguous(), v.contiguous()]
         q = self.query(x).view(k.shape[0], -1, self.heads, self.d_head).transpose(1, 2)

@@ -11,9 +11,13 @@ class Rotary(nn.Module):
         super().__init__()
         self.waves = SinusoidalPositions(count, d_head)
 
+    def tables(self, start: int, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Each [length, d_head]: the signed sine that a column's partner is multiplied by, and its own cosine."""
+        sin, cos = self.waves(start, start + length).to(dtype).unflatten(1, (-1, 2)).unbind(2)
+        return torch.cat([-sin, sin], 1), torch.cat([cos, cos], 1)
+
     def forward(self, q: Tensor, k: Tensor, start: int) -> tuple[Tensor, Tensor]:
         """[..., length, d_head] from position `start`. Columns i and i + d_head / 2 turn as one pair."""
-        sin, cos = self.waves(start, start + q.shape[-2]).to(q.dtype).unflatten(1, (-1, 2)).unbind(2)
-        sin, cos = torch.cat([-sin, sin], 1), torch.cat([cos, cos], 1)
+        sin, cos = self.tables(start, q.shape[-2], q.dtype)
         q, k = (torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin) for x in (q, k))
         return q, k

@@ -1,0 +1,153 @@
+// Attention over short sequences, one head of one sequence at a time, with everything in the cache.
+// Scores are [keys, queries], so that a softmax runs down the lanes of whole registers.
+#include <string.h>
+
+#include "vector.h"
+
+// As `_Problem` in attention.py. A head's width is a multiple of LANES.
+typedef struct {
+    int64_t threads, batch, heads, width, queries, keys, causal;
+    int64_t q_stride, kv_stride, dropout_stride;  // floats from one row to the next
+    const float *q, *k, *v;                       // [batch * length, heads * width], within wider rows
+    const uint8_t *keep;                          // [batch, keys], or null
+    const float *sin, *cos;                       // rotary positions, [length, width]; or null
+    const float *dropout;                         // [batch * heads * keys, queries], or null
+} Problem;
+
+typedef struct {
+    const float *start;
+    int64_t row, column;  // strides
+} Matrix;
+
+// out [rows, columns] = a [rows, depth] * b [depth, columns]
+static void product(float *out, int64_t out_stride, Matrix a, const float *b, int64_t b_stride, int64_t rows,
+                    int64_t depth, int64_t columns) {
+    enum { BLOCK = 8 };
+    for (int64_t top = 0; top < rows; top += BLOCK) {
+        const float *lefts[BLOCK];  // past the last row, that row is computed again
+        for (int i = 0; i < BLOCK; i++) lefts[i] = a.start + (top + i < rows ? top + i : rows - 1) * a.row;
+        for (int64_t column = 0; column < columns; column += LANES) {
+            Floats sums[BLOCK];
+            for (int i = 0; i < BLOCK; i++) sums[i] = all(0);
+            for (int64_t t = 0; t < depth; t++)
+                for (int i = 0; i < BLOCK; i++) sums[i] += lefts[i][t * a.column] * AT(b + t * b_stride + column);
+            for (int i = 0; i < BLOCK; i++)
+                if (top + i < rows) AT(out + (top + i) * out_stride + column) = sums[i];
+        }
+    }
+}
+
+// Copies a head's rows, turned by their positions: forwards with a direction of 1, and back with -1.
+static void turn(const Problem *p, float *out, int64_t out_stride, const float *in, int64_t in_stride, int64_t rows,
+                 float direction) {
+    int64_t half = p->width / 2;
+    for (int64_t i = 0; i < rows; i++, out += out_stride, in += in_stride) {
+        if (!p->sin) {
+            for (int64_t c = 0; c < p->width; c += LANES) AT(out + c) = AT(in + c);
+            continue;
+        }
+        const float *sin = p->sin + i * p->width + half, *cos = p->cos + i * p->width;
+#pragma omp simd simdlen(8)
+        for (int64_t c = 0; c < half; c++) {
+            out[c] = in[c] * cos[c] - direction * in[c + half] * sin[c];
+            out[c + half] = in[c + half] * cos[c] + direction * in[c] * sin[c];
+        }
+    }
+}
+
+static int64_t padded_queries(const Problem *p) { return (p->queries + LANES - 1) / LANES * LANES; }
+
+// out [keys, padded queries]: the dot product of each row of a [keys, width] with each of b [queries, width].
+static void dots(const Problem *p, float *out, const float *a, int64_t a_stride, const float *b, int64_t b_stride) {
+    int64_t padded = padded_queries(p);
+    float transposed[p->width * padded];
+    memset(transposed, 0, sizeof transposed);
+    for (int64_t i = 0; i < p->queries; i++)
+        for (int64_t c = 0; c < p->width; c++) transposed[c * padded + i] = b[i * b_stride + c];
+    product(out, padded, (Matrix){a, a_stride, 1}, transposed, padded, p->keys, p->width, padded);
+}
+
+// The softmax's weights [keys, padded queries], from a head's turned queries and keys.
+static void weigh(const Problem *p, int64_t sequence, float *weights, const float *q, const float *k) {
+    int64_t padded = padded_queries(p);
+    float scale = 1 / sqrtf(p->width);
+    dots(p, weights, k, p->width, q, p->width);
+    for (int32_t query = 0; query < padded; query += LANES) {
+        float *column = weights + query;
+        Floats top = all(-INFINITY), sum = {0};
+        for (int32_t key = 0; key < p->keys; key++) {
+            int32_t first_to_see = p->keep && !p->keep[sequence * p->keys + key] ? padded : p->causal ? key : 0;
+            Floats score = AT(column + key * padded) * scale;
+            AT(column + key * padded) = score = where(lane_numbers() + query >= first_to_see, score, all(-INFINITY));
+            top = larger(top, score);
+        }
+        for (int64_t key = 0; key < p->keys; key++)
+            sum += AT(column + key * padded) = exponential(AT(column + key * padded) - top);
+        sum = 1 / sum;
+        for (int64_t key = 0; key < p->keys; key++) AT(column + key * padded) *= sum;
+    }
+}
+
+// Reads up to LANES - 1 floats past a row of the mask, for queries that nobody uses.
+static void drop(const Problem *p, int64_t task, float *scores) {
+    int64_t padded = padded_queries(p);
+    for (int64_t key = 0; p->dropout && key < p->keys; key++)
+        for (int64_t query = 0; query < padded; query += LANES)
+            AT(scores + key * padded + query) *= AT(p->dropout + (task * p->keys + key) * p->dropout_stride + query);
+}
+
+// Where a task's head starts in a tensor [batch * length, stride].
+static int64_t offset(const Problem *p, int64_t task, int64_t length, int64_t stride) {
+    return task / p->heads * length * stride + task % p->heads * p->width;
+}
+
+// out [batch * queries, heads * width]
+void attention(const Problem *p, float *out) {
+    int64_t width = p->width, inner = p->heads * width, padded = padded_queries(p);
+#pragma omp parallel for num_threads(p->threads)
+    for (int64_t task = 0; task < p->batch * p->heads; task++) {
+        int64_t at_q = offset(p, task, p->queries, p->q_stride), at_kv = offset(p, task, p->keys, p->kv_stride);
+        float q[p->queries * width], k[p->keys * width], weights[p->keys * padded];
+        turn(p, q, width, p->q + at_q, p->q_stride, p->queries, 1);
+        turn(p, k, width, p->k + at_kv, p->kv_stride, p->keys, 1);
+        weigh(p, task / p->heads, weights, q, k);
+        drop(p, task, weights);
+        product(out + offset(p, task, p->queries, inner), inner, (Matrix){weights, 1, padded}, p->v + at_kv,
+                p->kv_stride, p->queries, p->keys, width);
+    }
+}
+
+// Turns the gradient of the weights into that of the dot products.
+static void through_softmax(const Problem *p, float *grad, const float *weights) {
+    int64_t padded = padded_queries(p), size = p->keys * padded;
+    float scale = 1 / sqrtf(p->width);
+    for (int64_t query = 0; query < padded; query += LANES) {
+        Floats mean = {0};
+        for (int64_t i = query; i < size; i += padded) mean += AT(grad + i) * AT(weights + i);
+        for (int64_t i = query; i < size; i += padded) AT(grad + i) = (AT(grad + i) - mean) * AT(weights + i) * scale;
+    }
+}
+
+// Each gradient is laid out as its tensor is. The weights are computed again, which is cheaper than keeping them.
+void attention_backward(const Problem *p, const float *grad_out, float *grad_q, float *grad_k, float *grad_v) {
+    int64_t width = p->width, inner = p->heads * width, padded = padded_queries(p);
+#pragma omp parallel for num_threads(p->threads)
+    for (int64_t task = 0; task < p->batch * p->heads; task++) {
+        int64_t at_q = offset(p, task, p->queries, p->q_stride), at_kv = offset(p, task, p->keys, p->kv_stride);
+        const float *grad = grad_out + offset(p, task, p->queries, inner);
+        float q[p->queries * width], k[p->keys * width], weights[p->keys * padded], grad_scores[p->keys * padded];
+        float turned[(p->queries > p->keys ? p->queries : p->keys) * width];
+        turn(p, q, width, p->q + at_q, p->q_stride, p->queries, 1);
+        turn(p, k, width, p->k + at_kv, p->kv_stride, p->keys, 1);
+        weigh(p, task / p->heads, weights, q, k);
+        dots(p, grad_scores, p->v + at_kv, p->kv_stride, grad, inner);
+        drop(p, task, grad_scores);
+        through_softmax(p, grad_scores, weights);
+        drop(p, task, weights);
+        product(grad_v + at_kv, p->kv_stride, (Matrix){weights, padded, 1}, grad, inner, p->keys, p->queries, width);
+        product(turned, width, (Matrix){grad_scores, 1, padded}, k, width, p->queries, p->keys, width);
+        turn(p, grad_q + at_q, p->q_stride, turned, width, p->queries, -1);
+        product(turned, width, (Matrix){grad_scores, padded, 1}, q, width, p->keys, p->queries, width);
+        turn(p, grad_k + at_kv, p->kv_stride, turned, width, p->keys, -1);
+    }
+}

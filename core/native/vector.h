@@ -1,0 +1,40 @@
+// One register of floats, and the arithmetic on it that C lacks.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+
+// The LANES floats that start at an address, to read or to write.
+#define AT(address) (*(Floats *)(address))
+
+static inline Floats all(float x) { return x - (Floats){0}; }
+
+static inline Floats where(Ints condition, Floats yes, Floats no) {
+    return (Floats)((condition & (Ints)yes) | (~condition & (Ints)no));
+}
+
+static inline Floats larger(Floats a, Floats b) { return where(a > b, a, b); }
+
+static inline Ints lane_numbers(void) {
+    Ints numbers;
+    for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. A NaN stays one.
+// Below -60 it is zero, so that no denormal number reaches a product and slows it down.
+static inline Floats exponential(Floats x) {
+    const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
+    Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, the first exact
+    Floats taylor = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    return where(x < -60, all(0), taylor * (Floats)((((Ints)shifted & 511) + 127) << 23));
+}

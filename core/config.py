@@ -58,6 +58,7 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
         ("resume", "init_from"),
         ("init_from", "init_std"),
         ("init_from", "span_init"),
+        ("init_from", "local_init"),
         *(("profile", limit) for limit in LIMITS),
     ):
         if chosen.get(one) and chosen.get(other):

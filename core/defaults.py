@@ -7,7 +7,7 @@ from typing import Any
 from transept.core.config import DROPOUTS, LIMITS
 from transept.core.errors import UserError
 from transept.core.log import log
-from transept.core.settings import Settings
+from transept.core.settings import ROTARY, Settings
 
 MODEL_TYPES: dict[str, dict[str, Any]] = {
     "tiny": {"layers": 4, "d_model": 128, "heads": 4, "d_ff": 256, "batch_size": 2048, "epochs": 10},
@@ -84,11 +84,11 @@ def _refuse_conflicts(s: Settings) -> None:
         f"The model has {s.max_positions} learned positions (-maxPositions), but needs {s.longest_input}.": (
             s.positions in ("learned", "axial") and s.max_positions < s.longest_input
         ),
-        f"-attention {s.attention} has positions of its own. Leave out -positions rotary.": (
-            s.positions == "rotary" and s.attention in ("relative", "adaptive")
+        f"-attention {s.attention} has positions of its own. Leave out -positions {s.positions}.": (
+            s.positions in ROTARY and s.attention in ("relative", "adaptive")
         ),
-        f"-positions rotary turns pairs of columns, and needs an even -dHead, not {s.d_head}.": (
-            s.positions == "rotary" and s.d_head % 2
+        f"-positions {s.positions} turns pairs of columns, and needs an even -dHead, not {s.d_head}.": (
+            s.positions in ROTARY and s.d_head % 2
         ),
         "-betas takes two numbers.": len(s.betas) != 2,
         "-sameLength needs a -memLen above 0.": s.same_length and not s.mem_len,

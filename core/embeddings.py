@@ -20,14 +20,16 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 class SinusoidalPositions(nn.Module):
     table: Tensor
 
-    def __init__(self, count: int, width: int) -> None:
+    def __init__(self, count: int, width: int, height: float = 1.0) -> None:
         super().__init__()
-        table = sinusoids(torch.arange(count, device="cpu"), width).float()
+        self.height = height
+        table = height * sinusoids(torch.arange(count, device="cpu"), width).float()
         self.register_buffer("table", table, persistent=False)
 
     def forward(self, start: int, end: int) -> Tensor:
         if end > len(self.table):
-            return sinusoids(torch.arange(start, end, device=self.table.device), self.table.shape[1]).to(self.table)
+            positions = torch.arange(start, end, device=self.table.device)
+            return self.height * sinusoids(positions, self.table.shape[1]).to(self.table)
         return self.table[start:end]
 
 
@@ -65,6 +67,9 @@ class Embeddings(nn.Module):
         self.positions: nn.Module | None = None
         if settings.positions == "sinusoidal":
             self.positions = SinusoidalPositions(count, width)
+        elif settings.positions == "hybrid":
+            # Rotary positions serve self-attention. These are for cross-attention, and low so as not to drown the tokens.
+            self.positions = SinusoidalPositions(count, width, height=0.5)
         elif settings.positions in ("learned", "axial"):
             std = self.scale * (settings.init_std or width**-0.5) / 2
             self.positions = LearnedPositions(count, width, std, axial=settings.positions == "axial")

@@ -16,6 +16,7 @@ BLOCKSPARSE = {"attention": ("blocksparse",)}
 WINDOWED = BLOCKSPARSE | {"layout": ("local", "strided", "fixed")}
 FEED_FORWARD = {"persistent_memory": (0,)}
 LSH = {"attention": ("lsh",)}
+ROTARY = ("rotary", "hybrid")  # the positions that turn queries and keys
 ADAM = {"optimizer": ("adam", "adamw", "muon")}
 
 
@@ -61,8 +62,8 @@ class ModelSettings:
     )
     positions: str = option(
         "sinusoidal",
-        "how tokens know their place (default none where the attention has its own)",
-        choices=("sinusoidal", "learned", "axial", "rotary", "none"),
+        "how tokens know their place; hybrid is rotary with sinusoids (default: as -modelType and -attention suit)",
+        choices=("sinusoidal", "learned", "axial", "rotary", "hybrid", "none"),
         fixed=True,
     )
     max_positions: int = option(0, "positions that learned tables cover; 0 fits the longest input", fixed=True)
@@ -71,6 +72,11 @@ class ModelSettings:
     attention_bias: bool = option(True, "biases in the attention's projections", fixed=True)
     output_bias: bool = option(True, "a bias in the output projection", fixed=True)
     init_std: float = option(0.0, "draw weights from a normal of this deviation; 0 scales by width")
+    local_init: bool = option(
+        False,
+        "start each head looking at one nearby token",
+        when={"positions": ROTARY, "attention_bias": (True,), "attention": ("dense", "blocksparse")},
+    )
     cutoffs: tuple[int, ...] = option((), "borders of the adaptive embedding and softmax", low=1, when=LM, fixed=True)
     div_val: int = option(1, "each further cluster is this many times narrower", low=1, when=LM, fixed=True)
     tie_projections: bool = option(True, "share the later clusters' projections too", when=LM, fixed=True)

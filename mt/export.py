@@ -16,7 +16,7 @@ from transept.core.inference import plain_model, scheme_for
 from transept.core.log import log
 from transept.core.quantization.integer import quantize_weight
 from transept.core.quantization.scheme import Scheme, largest
-from transept.core.settings import Settings
+from transept.core.settings import ROTARY, Settings
 from transept.core.tokenizers import SubwordTokenizer, Tokenizer
 from transept.mt.model import Transformer, build_model
 
@@ -149,7 +149,7 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
         if s.norm == "pre":
             fill(theirs.layer_norm, stack.norm)
         for their_layer, layer in zip(theirs.layer, stack.each_layer()):
-            if s.positions == "rotary":
+            if s.positions in ROTARY:
                 their_layer.self_attention = MultiHeadAttentionSpec(True, rotary_dim=0, rotary_interleave=False)
             _fill_layer(their_layer, layer, fill)
     spec.config.add_source_eos, spec.config.layer_norm_epsilon = True, 1e-5

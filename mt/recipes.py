@@ -44,6 +44,8 @@ def with_model_type(settings: Settings, pairs: int, device: torch.device, sample
     recipe = _auto(pairs, device, sample) if auto else dict(MODEL_TYPES[settings.model_type])
     if auto and settings.schedule != "noam":
         del recipe["cooldown"], recipe["noam_factor"]
+    if auto and _takes_hybrid(settings, recipe):
+        recipe |= {"positions": "hybrid", "local_init": settings.attention_bias}
     if settings.tokenizer == "subword":
         size = next(size for most, size in _VOCABULARIES if pairs <= most)
         recipe["vocab_size"] = 1000 if sample else size if auto else max(size, 8000)
@@ -57,6 +59,12 @@ def with_model_type(settings: Settings, pairs: int, device: torch.device, sample
             + (f", {s.epochs} epochs." if s.epochs else ".")
         )
     return s
+
+
+def _takes_hybrid(settings: Settings, recipe: dict[str, Any]) -> bool:
+    """Hybrid positions are learned far sooner than sinusoids, wherever the other settings allow them."""
+    s = settings.with_defaults(d_model=recipe["d_model"], heads=recipe["heads"], positions="hybrid")
+    return s.positions == "hybrid" and s.attention == "dense" and (s.d_head or s.d_model // s.heads) % 2 == 0
 
 
 def _auto(pairs: int, device: torch.device, sample: bool) -> dict[str, Any]:

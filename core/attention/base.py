@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor, nn
 
 from transept.core.attention.rotary import Rotary
 from transept.core.attention.state import LayerState
 from transept.core.dropout import Dropout
 from transept.core.linear import Linear
-from transept.core.settings import Settings
+from transept.core.settings import ROTARY, Settings
 
 
 def split_heads(x: Tensor, heads: int, d_head: int) -> tuple[Tensor, ...]:
@@ -32,7 +33,16 @@ class Attention(nn.Module, ABC):
         self.build_projections(settings.d_model, inner, settings.attention_bias)
         self.output = Linear(inner, settings.d_model, settings.attention_bias)
         self.dropout = Dropout(settings.attention_dropout)
-        self.rotary = Rotary(settings.max_positions, self.d_head) if settings.positions == "rotary" else None
+        self.rotary = Rotary(settings.max_positions, self.d_head) if settings.positions in ROTARY else None
+        if settings.local_init:
+            self._look_nearby()
+
+    @torch.no_grad()
+    def _look_nearby(self) -> None:
+        """Aims the heads 1, 1, 2, 2... tokens away by their biases, which a model otherwise spends its start on."""
+        assert self.rotary is not None
+        offsets = [(head // 2 + 1) * (1 if head % 2 and not self.causal else -1) for head in range(self.heads)]
+        self.query_key_value.bias.view(3, self.heads, self.d_head)[:2] = torch.stack(self.rotary.aimed(offsets))
 
     def build_projections(self, d_model: int, inner: int, bias: bool) -> None:
         self.query_key_value = Linear(d_model, 3 * inner, bias)

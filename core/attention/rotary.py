@@ -5,6 +5,9 @@ from torch import Tensor, nn
 
 from transept.core.embeddings import SinusoidalPositions
 
+# With this score at the peak, about two thirds of an aimed head's weight falls within one token of it.
+PEAK_SCORE = 11
+
 
 class Rotary(nn.Module):
     def __init__(self, count: int, d_head: int) -> None:
@@ -21,3 +24,9 @@ class Rotary(nn.Module):
         sin, cos = self.tables(start, q.shape[-2], q.dtype)
         q, k = (torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin) for x in (q, k))
         return q, k
+
+    def aimed(self, offsets: list[int]) -> tuple[Tensor, Tensor]:
+        """A query and a key for each head, [heads, d_head], whose score peaks where the key is `offset` ahead."""
+        sin, cos = self.tables(0, max(map(abs, offsets)) + 1, torch.float32)
+        turned_ones = (sin + cos) * (PEAK_SCORE / sin.shape[1] ** 0.5) ** 0.5
+        return turned_ones[[max(0, n) for n in offsets]], turned_ones[[max(0, -n) for n in offsets]]

@@ -12,6 +12,7 @@ from transept.core.attention.dense import CrossAttention
 from transept.core.attention.state import LayerState
 from transept.core.dropout import Dropout
 from transept.core.linear import Linear
+from transept.core.native.relu import dropped_relu
 from transept.core.reversible import run_reversibly
 from transept.core.settings import Settings
 
@@ -44,7 +45,9 @@ class FeedForward(nn.Module):
         return torch.cat([run(piece) for piece in x.chunk(self.chunks, 1)], 1)
 
     def _piece(self, x: Tensor) -> Tensor:
-        return self.contract(self.dropout(self.activation(self.expand(x))))
+        x = self.expand(x)
+        fused = self.activation is torch.relu
+        return self.contract(dropped_relu(x, self.dropout.rate) if fused else self.dropout(self.activation(x)))
 
 
 class Layer(nn.Module):

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from transept.core.attention.dense import CrossAttention, DenseAttention
 from transept.core.attention.state import LayerState
+from transept.core.layers import FeedForward
 from transept.core.linear import Linear
 from transept.core.loss import projected_cross_entropy
 from transept.core.native import library
@@ -112,6 +113,16 @@ def test_the_loss(called, rows, words, smoothing, bias, spread):
 
     assert_same_in_float64(jitter(Linear(12, words, bias)), run, spread * torch.randn(rows, 12))
     assert called == {"cross_entropy"}
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (300, 300)], ids=str)
+def test_relu_with_dropout(called, shape):
+    """In the largest, the mask's rows overlap."""
+    s = settings_for(d_ff=37, activation_dropout=0.3)
+    module = FeedForward(s)
+    module.expand.weight.data = module.expand.weight.mul(64).round()  # exact sums, so both cut off the same
+    assert_same_in_float64(module, lambda module, x: module(x), torch.randn(*shape, s.d_model).round())
+    assert called == {"dropped_relu", "dropped_relu_backward"}
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -1,7 +1,5 @@
 // Attention over short sequences, one head of one sequence at a time, with everything in the cache.
 // Scores are [keys, queries], so that a softmax runs down the lanes of whole registers.
-#include <string.h>
-
 #include "vector.h"
 
 // As `_Problem` in attention.py. A head's width is a multiple of LANES.
@@ -60,10 +58,14 @@ static int64_t padded_queries(const Problem *p) { return (p->queries + LANES - 1
 // out [keys, padded queries]: the dot product of each row of a [keys, width] with each of b [queries, width].
 static void dots(const Problem *p, float *out, const float *a, int64_t a_stride, const float *b, int64_t b_stride) {
     int64_t padded = padded_queries(p);
-    float transposed[p->width * padded];
-    memset(transposed, 0, sizeof transposed);
-    for (int64_t i = 0; i < p->queries; i++)
-        for (int64_t c = 0; c < p->width; c++) transposed[c * padded + i] = b[i * b_stride + c];
+    float transposed[p->width * padded] ALIGNED;
+    for (int64_t query = 0; query < padded; query += LANES)
+        for (int64_t c = 0; c < p->width; c += LANES) {
+            Floats tile[LANES];
+            for (int i = 0; i < LANES; i++) tile[i] = query + i < p->queries ? AT(b + (query + i) * b_stride + c) : all(0);
+            transpose(tile);
+            for (int i = 0; i < LANES; i++) AT(transposed + (c + i) * padded + query) = tile[i];
+        }
     product(out, padded, (Matrix){a, a_stride, 1}, transposed, padded, p->keys, p->width, padded);
 }
 
@@ -101,15 +103,23 @@ static int64_t offset(const Problem *p, int64_t task, int64_t length, int64_t st
     return task / p->heads * length * stride + task % p->heads * p->width;
 }
 
+// A head's rows lie too far apart for the processor to see them coming.
+static void prefetch(const Problem *p, const float *rows, int64_t stride, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t c = 0; c < p->width; c += 16) __builtin_prefetch(rows + i * stride + c, 0, 2);
+}
+
 // out [batch * queries, heads * width]
 void attention(const Problem *p, float *out) {
     int64_t width = p->width, inner = p->heads * width, padded = padded_queries(p);
 #pragma omp parallel for num_threads(p->threads)
     for (int64_t task = 0; task < p->batch * p->heads; task++) {
         int64_t at_q = offset(p, task, p->queries, p->q_stride), at_kv = offset(p, task, p->keys, p->kv_stride);
-        float q[p->queries * width], k[p->keys * width], weights[p->keys * padded];
+        float q[p->queries * width] ALIGNED, k[p->keys * width] ALIGNED, weights[p->keys * padded] ALIGNED;
         turn(p, q, width, p->q + at_q, p->q_stride, p->queries, 1);
         turn(p, k, width, p->k + at_kv, p->kv_stride, p->keys, 1);
+        prefetch(p, p->v + at_kv, p->kv_stride, p->keys);
+        prefetch(p, out + offset(p, task, p->queries, inner), inner, p->queries);
         weigh(p, task / p->heads, weights, q, k);
         drop(p, task, weights);
         product(out + offset(p, task, p->queries, inner), inner, (Matrix){weights, 1, padded}, p->v + at_kv,
@@ -135,12 +145,17 @@ void attention_backward(const Problem *p, const float *grad_out, float *grad_q, 
     for (int64_t task = 0; task < p->batch * p->heads; task++) {
         int64_t at_q = offset(p, task, p->queries, p->q_stride), at_kv = offset(p, task, p->keys, p->kv_stride);
         const float *grad = grad_out + offset(p, task, p->queries, inner);
-        float q[p->queries * width], k[p->keys * width], weights[p->keys * padded], grad_scores[p->keys * padded];
-        float turned[(p->queries > p->keys ? p->queries : p->keys) * width];
+        float q[p->queries * width] ALIGNED, k[p->keys * width] ALIGNED, weights[p->keys * padded] ALIGNED;
+        float grad_scores[p->keys * padded] ALIGNED, turned[(p->queries + p->keys) * width] ALIGNED;
         turn(p, q, width, p->q + at_q, p->q_stride, p->queries, 1);
         turn(p, k, width, p->k + at_kv, p->kv_stride, p->keys, 1);
+        prefetch(p, p->v + at_kv, p->kv_stride, p->keys);
+        prefetch(p, grad, inner, p->queries);
         weigh(p, task / p->heads, weights, q, k);
+        prefetch(p, grad_v + at_kv, p->kv_stride, p->keys);
         dots(p, grad_scores, p->v + at_kv, p->kv_stride, grad, inner);
+        prefetch(p, grad_q + at_q, p->q_stride, p->queries);
+        prefetch(p, grad_k + at_kv, p->kv_stride, p->keys);
         drop(p, task, grad_scores);
         through_softmax(p, grad_scores, weights);
         drop(p, task, weights);

@@ -16,7 +16,7 @@ from transept.core.cache import cached_folder, digest, file_digest
 from transept.core.errors import UserError
 from transept.core.log import log
 
-_FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp", "-fwrapv", "-fno-math-errno", "-mavx2", "-mfma"]
+_FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-mavx2", "-mfma"]
 _FLAGS_FOR = {"AVX2": [], "AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]}
 
 

@@ -14,6 +14,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
 // The LANES floats that start at an address, to read or to write.
 #define AT(address) (*(Floats *)(address))
+#define ALIGNED __attribute__((aligned(4 * LANES)))
 
 static inline Floats all(float x) { return x - (Floats){0}; }
 
@@ -27,6 +28,20 @@ static inline Ints lane_numbers(void) {
     Ints numbers;
     for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
     return numbers;
+}
+
+// Interleaving the upper half of the rows with the lower, log2(LANES) times, transposes a square.
+static inline void transpose(Floats tile[LANES]) {
+    Ints lanes = lane_numbers(), low = (lanes >> 1) + (lanes & 1) * LANES, high = low + LANES / 2;
+#pragma GCC unroll 4
+    for (int done = 1; done < LANES; done *= 2) {
+        Floats next[LANES];
+        for (int i = 0; i < LANES / 2; i++) {
+            next[2 * i] = __builtin_shuffle(tile[i], tile[i + LANES / 2], low);
+            next[2 * i + 1] = __builtin_shuffle(tile[i], tile[i + LANES / 2], high);
+        }
+        for (int i = 0; i < LANES; i++) tile[i] = next[i];
+    }
 }
 
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. A NaN stays one.

@@ -48,7 +48,9 @@ class Report:
     seconds: float
 
 
-def network(layers: tuple[int, int], width: int, heads: int, d_ff: int, rotary: bool = False) -> dict[str, Any]:
+def network(
+    layers: tuple[int, int], width: int, heads: int, d_ff: int, rotary: bool = False, tied: bool = True
+) -> dict[str, Any]:
     positions = "Rotary" if rotary else "SinusoidalInterleaved"
     return {
         "architecture": "transformer",
@@ -57,8 +59,8 @@ def network(layers: tuple[int, int], width: int, heads: int, d_ff: int, rotary: 
         "hidden_size": width,
         "heads": heads,
         "transformer_ff": d_ff,
-        "share_embeddings": True,
-        "share_decoder_embeddings": True,
+        "share_embeddings": tied,
+        "share_decoder_embeddings": tied,
         "embeddings": {"word_vec_size": width, "position_encoding_type": positions},
         # Eole cannot open its own checkpoint if these are all at their defaults.
         **({"rope_config": {"rotary_interleave": False}} if rotary else {}),

@@ -1,7 +1,6 @@
 """Training time to 48 greedy BLEU on test2016, English to French: `multi30k-race`, then Eole in several settings.
 
 All get the same text, subwords and threads, in turn. A time runs from the first step to a checkpoint.
-Contenders already in the output folder's race.json are not run again.
 """
 
 import json
@@ -14,12 +13,16 @@ from eole_peer import NAME, Eole, network
 
 from transept import mt
 from transept.core.checkpoint import Checkpoint
+from transept.core.config import load_settings
 from transept.core.settings import Settings
 from transept.mt.corpus import open_corpus
 from transept.mt.scoring import corpus_bleu
 
-GOAL = 48
-OUR_SHAPE = network((2, 1), 128, 4, 256, rotary=True)
+GOAL, PRESET = 48, "multi30k-race"
+OURS = load_settings(PRESET)
+OUR_SHAPE = network(
+    (OURS.encoder_layers, OURS.decoder_layers), OURS.d_model, OURS.heads, OURS.d_ff, True, OURS.tie_embeddings
+)
 NO_DROPOUT = {"dropout": [0.0], "attention_dropout": [0.0]}
 COSINE = {"decay_method": "cosine", "learning_rate": 0.005, "warmup_steps": 150, "max_grad_norm": 1}
 SETTINGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -49,13 +52,14 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
 def main() -> None:
     flags = parser(__doc__, "Multi30k's folder")
     flags.add_argument("--output", type=Path, default=Path("build/race"), help="for race.png and race.json")
+    flags.add_argument("--resume", action="store_true", help="keep the contenders that race.json already has")
     args = flags.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
     corpus = open_corpus(args.data, Settings())
     assert corpus.train
     sources, references = zip(*corpus.tests[0].read())
     kept = args.output / "race.json"
-    curves: dict[str, Curve] = json.loads(kept.read_text()) if kept.exists() else {}
+    curves: dict[str, Curve] = json.loads(kept.read_text()) if args.resume and kept.exists() else {}
 
     def note(name: str, outputs: list[tuple[float, list[str]]]) -> None:
         curves[name] = [(seconds, corpus_bleu(said, references, "fr")) for seconds, said in outputs]
@@ -63,7 +67,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         ours = Path(scratch) / "ours"
-        options = "-config multi30k-race -devices cpu -validEvery 150 -validBatches 1 -keepLast 99"
+        options = f"-config {PRESET} -devices cpu -validEvery {OURS.max_steps // 6} -validBatches 1 -keepLast 99"
         options += " -maxSteps 1" * ("Transept" in curves)  # then only its subwords are needed
         transept("train", *options.split(), "-datapath", args.data, "-outDir", ours)
         if "Transept" not in curves:

@@ -18,13 +18,15 @@ LIMITS = ("epochs", "max_steps", "max_minutes")
 # What may differ from training when a language model is opened.
 LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_rounds")
 DROPOUTS = ("attention_dropout", "embedding_dropout", "residual_dropout", "activation_dropout")
+_DIMENSIONS = ("layers", "encoder_layers", "decoder_layers", "d_model", "heads", "d_head", "d_ff")
 
 # A flag on the left also takes back what a preset says about the settings on the right.
 _SUPERSEDES = {
     **dict.fromkeys(LIMITS, LIMITS),
     "dropout": DROPOUTS,
     "layers": ("encoder_layers", "decoder_layers"),
-    "model_type": ("layers", "encoder_layers", "decoder_layers", "d_model", "heads", "d_head", "d_ff", "batch_split"),
+    "model_type": (*_DIMENSIONS, "batch_split"),
+    "init_from": (*_DIMENSIONS, "vocab_size", "positions", "tie_embeddings", "local_init"),
     "batch_size": ("batch_split",),
     "d_model": ("d_head",),
     "heads": ("d_head",),
@@ -39,8 +41,8 @@ _SUPERSEDES = {
 }
 # Where 0 or nothing means "choose for me", giving it is the same as giving nothing.
 _OPEN_AT_ZERO = {
-    *("layers", "encoder_layers", "decoder_layers", "d_model", "heads", "d_head", "d_ff", "max_positions"),
-    *("vocab_size", "batch_size", "batch_split", "lr", "datapath", "dataset", *LIMITS),
+    *_DIMENSIONS,
+    *("max_positions", "vocab_size", "batch_size", "batch_split", "lr", "datapath", "dataset", *LIMITS),
 }
 
 

@@ -68,7 +68,7 @@ class Embeddings(nn.Module):
         if settings.positions == "sinusoidal":
             self.positions = SinusoidalPositions(count, width)
         elif settings.positions == "hybrid":
-            # Rotary positions serve self-attention. These are for cross-attention, and low so as not to drown the tokens.
+            # Cross-attention has no rotary positions, so it needs these; they are low, not to drown the tokens.
             self.positions = SinusoidalPositions(count, width, height=0.5)
         elif settings.positions in ("learned", "axial"):
             std = self.scale * (settings.init_std or width**-0.5) / 2

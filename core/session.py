@@ -24,6 +24,7 @@ from transept.core.launch import launch
 from transept.core.log import attached, console, log
 from transept.core.machine import choose_devices, describe, out_of_memory_says
 from transept.core.memory_plan import plan_split
+from transept.core.native.library import library
 from transept.core.prepare import prepare
 from transept.core.profiled import ProfilingTrainer
 from transept.core.quantization.scheme import Scheme
@@ -144,6 +145,8 @@ def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
     model = task.build_model()
     stepper = Stepper(task, model, prepare(model, s, ranks, start.weights if start else None))
     where = describe(ranks.device) + (f" × {ranks.size} ranks" if ranks.size > 1 else "")
+    if ranks.device.type == "cpu":
+        where += ", with fused kernels" if library() else ", without fused kernels"
     log.info(f"Model: {count_parameters(model):,} parameters, {s.attention} attention, on {where}.")
     rounded = f"{Scheme.of(s)}, simulated in " if s.train_mode == "manmp" else ""
     log.info(f"-trainMode {s.train_mode}: {rounded}{stepper.precision}.")

@@ -70,7 +70,7 @@ def attention_oracle(module, s, x, earlier=0, user_mask=None):
         queries, keys, values = *heads(module.query, x), *heads(module.key_value, x)
     else:
         queries, keys, values = heads(module.query_key_value, x)
-    if s.positions == "rotary":
+    if s.positions in ("rotary", "hybrid"):
         queries, keys = turned(queries), turned(keys)
     outputs = []
     for h in range(s.heads):

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import BACKENDS, jitter, settings_for
-from oracles import attention_oracle
+from oracles import attention_oracle, sinusoid
 from torch.utils.flop_counter import FlopCounterMode
 
 from transept.core.attention import Attention, LayerState, attention_backend, register_attention
 from transept.core.attention.kernels import attend, partial_attention
 from transept.core.attention.layouts import Pattern
+from transept.core.embeddings import Embeddings
 from transept.core.errors import UserError
 
 
@@ -63,6 +64,24 @@ def test_a_users_layout_and_fine_mask_for_each_head(causal, device):
     s, module = build(causal, attention="blocksparse", layout="layout.npz", block_size=8)
     explicit = torch.from_numpy(layout.repeat(8, 1).repeat(8, 2) & mask)
     assert_matches_oracle(s, module, [45, 20], device, user_mask=explicit)
+
+
+@pytest.mark.parametrize(("causal", "offsets"), [(True, [-1, -1, -2, -2, -3]), (False, [-1, 1, -2, 2, -3])])
+def test_local_init_aims_each_head_at_a_neighbour(causal, offsets):
+    s = settings_for(positions="hybrid", local_init=True, heads=5, d_head=16)
+    module, x = attention_backend(s)(s, causal), torch.zeros(1, 20, s.d_model)
+    q, k, v = module.project(x, None, LayerState())
+    q, k = module.rotary(q, k, 0)
+    assert ((q @ k.mT)[0, :, 10].argmax(-1) - 10).tolist() == offsets
+    assert not v.any()
+
+
+def test_hybrid_positions_are_rotary_with_low_sinusoids():
+    s, module = build(False, positions="hybrid", max_positions=4)
+    assert_matches_oracle(s, module, [9, 3])
+    for length in (3, 9):  # within the table, and past it
+        added = Embeddings(torch.nn.Embedding.from_pretrained(torch.zeros(1, 16)), s)(torch.zeros(1, length).long())
+        torch.testing.assert_close(2 * added[0], torch.tensor([sinusoid(p, 16) for p in range(length)]))
 
 
 def test_a_layout_that_is_too_small_is_refused():

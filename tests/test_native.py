@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import jitter, settings_for
+from helpers import jitter, settings_for, stepper_for
 from torch.nn.functional import cross_entropy
 
 from transept.core.attention.dense import CrossAttention, DenseAttention
@@ -141,6 +141,30 @@ def test_values_that_are_not_finite_reach_the_gradient(called, bad):
 def test_a_target_outside_the_vocabulary_is_refused(called, target):
     with pytest.raises(IndexError, match="vocabulary of 5"):
         projected_cross_entropy(Linear(4, 5), torch.randn(1, 4), torch.tensor([target]))
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"recompute": True, "ff_chunks": 2}, 1e-5),
+        ({"reversible": True}, 1e-4),
+        ({"train_mode": "automp", "amp_dtype": "storage"}, 1e-2),
+        ({"train_mode": "automp", "amp_dtype": "bf16"}, 5e-2),
+        ({"train_mode": "manmp", "activation_bits": 16}, 1e-3),
+    ],
+    ids=str,
+)
+def test_a_steps_gradients_are_the_plain_ones(called, options, tolerance, monkeypatch):
+    def gradients():
+        stepper = stepper_for(d_head=16, dropout=0.2, **options)
+        stepper.step(0, 1.0)
+        return torch.cat([p.grad.flatten() for p in stepper.model.parameters()])
+
+    fused = gradients()
+    monkeypatch.setattr(library, "library", lambda: None)
+    plain = gradients()
+    assert "attention_backward" in called
+    assert (fused - plain).norm() < tolerance * plain.norm()
 
 
 @pytest.mark.parametrize("obstacle", ["switched off", "no compiler", "broken compiler"])

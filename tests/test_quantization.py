@@ -272,6 +272,7 @@ def test_ctranslate2_runs_the_export_through_its_example(mode, translation_run, 
     "options",
     [
         {"positions": "rotary"},
+        {"positions": "hybrid", "local_init": True, "tie_embeddings": False},
         {"norm": "post", "activation": "gelu", "positions": "learned", "joint_vocab": False},
         {
             "activation": "quickgelu",

@@ -42,6 +42,8 @@ def test_a_given_limit_lifts_the_default_one():
         ("train -trainMode manmp -requantizeOutputs maybe", "True or False"),
         ("train -weightBits 4", "no effect without -trainMode manmp"),
         ("train -memLen 4", "no effect without -attention relative and -task lm"),
+        ("train -modelType tiny -localInit", "no effect without -positions rotary or hybrid"),
+        ("train -positions hybrid -dHead 5", "needs an even -dHead"),
         ("train -attention lhs", "Did you mean lsh?"),
         ("train -datapath nowhere", "does not exist"),
         ("train -config multi30k-quik", "Did you mean multi30k-quick?"),
@@ -75,6 +77,30 @@ def test_a_mistake_exits_2_and_names_its_cause(arguments, cause, command):
 def test_another_backend_keeps_a_presets_positions_unless_it_has_its_own():
     assert load_settings("reformer-transformer", attention="lsh").positions == "learned"
     assert "positions" not in load_settings("reformer-transformer", attention="relative").given
+
+
+def test_init_from_takes_the_place_of_a_presets_shape(train_copy):
+    start = train_copy(positions="rotary").folder
+    options = {"config": "multi30k-race", "init_from": str(start), "max_steps": 1, "devices": "cpu"}
+    s = load_settings(mt.train(copy_pairs(60), copy_pairs(9), **options).folder / "config.toml")
+    assert (s.d_model, s.positions, s.tie_embeddings, s.local_init, s.optimizer) == (16, "rotary", True, False, "muon")
+
+
+@pytest.mark.parametrize(
+    ("given", "positions", "local_init"),
+    [
+        ({}, "hybrid", True),
+        ({"attention_bias": False}, "hybrid", False),
+        ({"positions": "rotary"}, "rotary", False),
+        ({"d_model": 20}, "sinusoidal", False),
+        ({"attention": "lsh"}, "sinusoidal", False),
+        ({"attention": "adaptive"}, "none", False),
+        ({"model_type": "tiny"}, "sinusoidal", False),
+    ],
+)
+def test_auto_takes_hybrid_positions_where_it_can(given, positions, local_init):
+    s = with_model_type(load_settings(**given), 29_000, torch.device("cpu"), False)
+    assert (s.positions, s.local_init) == (positions, local_init)
 
 
 def test_false_means_false():

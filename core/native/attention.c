@@ -62,7 +62,8 @@ static void dots(const Problem *p, float *out, const float *a, int64_t a_stride,
     for (int64_t query = 0; query < padded; query += LANES)
         for (int64_t c = 0; c < p->width; c += LANES) {
             Floats tile[LANES];
-            for (int i = 0; i < LANES; i++) tile[i] = query + i < p->queries ? AT(b + (query + i) * b_stride + c) : all(0);
+            for (int i = 0; i < LANES; i++)
+                tile[i] = query + i < p->queries ? AT(b + (query + i) * b_stride + c) : all(0);
             transpose(tile);
             for (int i = 0; i < LANES; i++) AT(transposed + (c + i) * padded + query) = tile[i];
         }

@@ -23,7 +23,8 @@ static float exponentiate(float *row, int64_t words, float top) {
 }
 
 // logits [rows, words] lack their bias, and become the loss's gradient.
-// losses [rows] lack smoothing's share of the mean logit. Each thread adds to its own row of grad_bias [threads, words].
+// losses [rows] lack smoothing's share of the mean logit.
+// Each thread adds to its own row of grad_bias [threads, words].
 void cross_entropy(int64_t threads, int64_t rows, int64_t words, float smoothing, float *logits, const float *bias,
                    const int64_t *targets, float *losses, float *grad_bias) {
 #pragma omp parallel for num_threads(threads)

@@ -4,8 +4,10 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -102,6 +104,7 @@ def _refuse_inexpressible(s: Settings) -> None:
         f"{s.attention} attention": s.attention != "dense",
         "reversible layers": s.reversible,
         "heads whose widths do not add up to -dModel": s.heads * s.d_head != s.d_model,
+        "hybrid positions in a post-norm stack": s.positions == "hybrid" and s.norm == "post",
         "a pre-norm stack without its final norm": s.norm == "pre" and not s.final_norm,
     }
     if found := [name for name, present in obstacles.items() if present]:
@@ -116,8 +119,11 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
         raise UserError("Export needs CTranslate2: pip install ctranslate2") from None
     s = checkpoint.settings
     activation = {"relu": "RELU", "gelu": "GELU", "quickgelu": "GELUSigmoid"}[s.activation]
+    # CTranslate2 ignores the table of positions if the first layer is rotary, so hybrid gets an idle layer before it.
+    idle = int(s.positions == "hybrid")
+    depths = s.encoder_layers + idle, s.decoder_layers + idle
     spec = specs.TransformerSpec.from_config(
-        (s.encoder_layers, s.decoder_layers), s.heads, pre_norm=s.norm == "pre", activation=specs.Activation[activation]
+        depths, s.heads, pre_norm=s.norm == "pre", activation=specs.Activation[activation]
     )
 
     def fill(theirs: Any, ours: Any) -> None:
@@ -148,7 +154,9 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
         theirs.position_encodings.encodings, theirs.scale_embeddings = (table.contiguous().numpy(), s.scale_embeddings)
         if s.norm == "pre":
             fill(theirs.layer_norm, stack.norm)
-        for their_layer, layer in zip(theirs.layer, stack.each_layer()):
+        if idle:
+            _fill_idle_layer(theirs.layer[0], s, fill)
+        for their_layer, layer in zip(theirs.layer[idle:], stack.each_layer()):
             if s.positions in ROTARY:
                 their_layer.self_attention = MultiHeadAttentionSpec(True, rotary_dim=0, rotary_interleave=False)
             _fill_layer(their_layer, layer, fill)
@@ -175,6 +183,20 @@ def _fill_layer(theirs: Any, ours: Any, fill: Callable[[Any, Any], None]) -> Non
         ]
     for pair in pairs:
         fill(*pair)
+
+
+def _fill_idle_layer(theirs: Any, s: Settings, fill: Callable[[Any, Any], None]) -> None:
+    """A pre-norm layer that adds zero to its input, with heads one wide so that it costs little."""
+    d, h = s.d_model, s.heads
+    blocks = [(theirs.self_attention, [(3 * h, d), (d, h)]), (theirs.ffn, [(h, d), (d, h)])]
+    if hasattr(theirs, "attention"):
+        blocks.append((theirs.attention, [(h, d), (2 * h, d), (d, h)]))
+    for block, shapes in blocks:
+        fill(block.layer_norm, torch.nn.LayerNorm(d).requires_grad_(False))
+        if block is not theirs.ffn:
+            block.head_dim = np.int32(1)
+        for linear, shape in zip(getattr(block, "linear", None) or (block.linear_0, block.linear_1), shapes):
+            fill(linear, SimpleNamespace(weight=torch.zeros(shape)))
 
 
 def _write_tokenizing(folder: Path, tokenizers: list[Tokenizer], s: Settings) -> None:

@@ -271,6 +271,7 @@ def test_ctranslate2_runs_the_export_through_its_example(mode, translation_run, 
 @pytest.mark.parametrize(
     "options",
     [
+        {"positions": "sinusoidal"},
         {"positions": "rotary"},
         {"positions": "hybrid", "local_init": True, "tie_embeddings": False},
         {"norm": "post", "activation": "gelu", "positions": "learned", "joint_vocab": False},
@@ -302,6 +303,8 @@ def test_ctranslate2_scores_other_shapes_as_we_do(options, train_copy):
 def test_what_ctranslate2_cannot_express_is_refused(train_copy, language_run):
     with pytest.raises(UserError, match="cannot express lsh attention or reversible layers"):
         mt.export_ctranslate2(train_copy(attention="lsh", reversible=True).folder, "out")
+    with pytest.raises(UserError, match="cannot express hybrid positions in a post-norm stack"):
+        mt.export_ctranslate2(train_copy(positions="hybrid", norm="post").folder, "out")
     with pytest.raises(UserError, match="is a language model"):
         mt.export_ctranslate2(language_run.folder, "out")
     assert not Path("out").exists()

@@ -284,7 +284,11 @@ def test_all_ranks_end_together(victim):
         **MICRO | {"devices": "cpu cpu", "tokenizer": "space", "max_steps": 10**5, "save_every": 2, "out_dir": "run"}
     )
     with subprocess.Popen(
-        [*COMMAND, "train", *arguments], stderr=subprocess.PIPE, text=True, start_new_session=True
+        [*COMMAND, "train", *arguments],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
     ) as launcher:
         try:
             while launcher.poll() is None and not Path("run/last.chkpt").exists():

@@ -7,7 +7,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -187,14 +186,16 @@ def _fill_layer(theirs: Any, ours: Any, fill: Callable[[Any, Any], None]) -> Non
 
 def _fill_idle_layer(theirs: Any, s: Settings, fill: Callable[[Any, Any], None]) -> None:
     """A pre-norm layer that adds zero to its input, with heads one wide so that it costs little."""
+    from ctranslate2.specs.attention_spec import MultiHeadAttentionSpec
+
     d, h = s.d_model, s.heads
+    theirs.self_attention = MultiHeadAttentionSpec(True, head_dim=1)
     blocks = [(theirs.self_attention, [(3 * h, d), (d, h)]), (theirs.ffn, [(h, d), (d, h)])]
     if hasattr(theirs, "attention"):
+        theirs.attention = MultiHeadAttentionSpec(head_dim=1)
         blocks.append((theirs.attention, [(h, d), (2 * h, d), (d, h)]))
     for block, shapes in blocks:
         fill(block.layer_norm, torch.nn.LayerNorm(d).requires_grad_(False))
-        if block is not theirs.ffn:
-            block.head_dim = np.int32(1)
         for linear, shape in zip(getattr(block, "linear", None) or (block.linear_0, block.linear_1), shapes):
             fill(linear, SimpleNamespace(weight=torch.zeros(shape)))
 

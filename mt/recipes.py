@@ -62,9 +62,10 @@ def with_model_type(settings: Settings, pairs: int, device: torch.device, sample
 
 
 def _takes_hybrid(settings: Settings, recipe: dict[str, Any]) -> bool:
-    """Hybrid positions are learned far sooner than sinusoids, wherever the other settings allow them."""
+    """Hybrid positions are learned far sooner than sinusoids, where the other settings and export allow them."""
     s = settings.with_defaults(d_model=recipe["d_model"], heads=recipe["heads"], positions="hybrid")
-    return s.positions == "hybrid" and s.attention == "dense" and (s.d_head or s.d_model // s.heads) % 2 == 0
+    even_heads = (s.d_head or s.d_model // s.heads) % 2 == 0
+    return s.positions == "hybrid" and s.attention == "dense" and s.norm == "pre" and even_heads
 
 
 def _auto(pairs: int, device: torch.device, sample: bool) -> dict[str, Any]:

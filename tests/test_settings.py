@@ -93,6 +93,7 @@ def test_init_from_takes_the_place_of_a_presets_shape(train_copy):
         ({"attention_bias": False}, "hybrid", False),
         ({"positions": "rotary"}, "rotary", False),
         ({"d_model": 20}, "sinusoidal", False),
+        ({"norm": "post"}, "sinusoidal", False),
         ({"attention": "lsh"}, "sinusoidal", False),
         ({"attention": "adaptive"}, "none", False),
         ({"model_type": "tiny"}, "sinusoidal", False),

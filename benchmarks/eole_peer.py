@@ -61,7 +61,8 @@ def network(
         "transformer_ff": d_ff,
         "share_embeddings": tied,
         "share_decoder_embeddings": tied,
-        "embeddings": {"word_vec_size": width, "position_encoding_type": positions},
+        # Eole's sinusoids scale the embeddings themselves; with rotary positions it must be asked to.
+        "embeddings": {"word_vec_size": width, "position_encoding_type": positions, "normalize": rotary},
         # Eole cannot open its own checkpoint if these are all at their defaults.
         **({"rope_config": {"rotary_interleave": False}} if rotary else {}),
     }

@@ -18,18 +18,28 @@ from transept.core.settings import Settings
 from transept.mt.corpus import open_corpus
 from transept.mt.scoring import corpus_bleu
 
-GOAL, PRESET = 48, "multi30k-race"
+GOAL, PRESET, CHECKPOINTS = 48, "multi30k-race", 10
 OURS = load_settings(PRESET)
-OUR_SHAPE = network(
-    (OURS.encoder_layers, OURS.decoder_layers), OURS.d_model, OURS.heads, OURS.d_ff, True, OURS.tie_embeddings
-)
-NO_DROPOUT = {"dropout": [0.0], "attention_dropout": [0.0]}
-COSINE = {"decay_method": "cosine", "learning_rate": 0.005, "warmup_steps": 150, "max_grad_norm": 1}
+LAYERS = OURS.encoder_layers, OURS.decoder_layers
+OUR_SHAPE = network(LAYERS, OURS.d_model, OURS.heads, OURS.d_ff, rotary=True, tied=OURS.tie_embeddings)
+WIDER = network(LAYERS, 128, 4, 256, rotary=True, tied=False)
+# What served Eole best on the validation split, with the untied and scaled embeddings of the shapes above.
+TUNED = {
+    "optim": "adamw",
+    "weight_decay": 0.1,
+    "decay_method": "cosine",
+    "learning_rate": 0.004,
+    "warmup_steps": 150,
+    "max_grad_norm": 1,
+    "batch_size": 1024,
+    "dropout": [0.0],
+    "attention_dropout": [0.0],
+}
 SETTINGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "our shape, cosine": (OUR_SHAPE, NO_DROPOUT | COSINE | {"train_steps": 1500}),
-    "our shape, Noam": (OUR_SHAPE, NO_DROPOUT | {"warmup_steps": 300, "train_steps": 1500}),
-    "3+2 layers, cosine": (network((3, 2), 128, 4, 384, rotary=True), NO_DROPOUT | COSINE | {"train_steps": 1200}),
-    "our shape, longer cosine": (OUR_SHAPE, NO_DROPOUT | COSINE | {"train_steps": 3300}),
+    "d=128, 2,200 steps": (WIDER, TUNED | {"train_steps": 2200}),
+    "d=128, 3,000 steps": (WIDER, TUNED | {"train_steps": 3000}),
+    "d=128, 1,500 double batches": (WIDER, TUNED | {"train_steps": 1500, "batch_size": 2048, "learning_rate": 0.005}),
+    "our shape, 3,500 steps": (OUR_SHAPE, TUNED | {"train_steps": 3500}),
 }
 Curve = list[tuple[float, float]]  # seconds and BLEU
 
@@ -67,7 +77,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         ours = Path(scratch) / "ours"
-        options = f"-config {PRESET} -devices cpu -validEvery {OURS.max_steps // 6} -validBatches 1 -keepLast 99"
+        options = f"-config {PRESET} -devices cpu -validEvery {OURS.max_steps // CHECKPOINTS}"
+        options += " -validBatches 1 -keepLast 99"
         options += " -maxSteps 1" * ("Transept" in curves)  # then only its subwords are needed
         transept("train", *options.split(), "-datapath", args.data, "-outDir", ours)
         if "Transept" not in curves:
@@ -75,7 +86,7 @@ def main() -> None:
             note("Transept", [(r["seconds"], t.translate(sources)) for r, t in zip(metrics(ours, "valid"), saved)])
         for name in (name for name in SETTINGS if f"{NAME}, {name}" not in curves):
             (model, training), eole = SETTINGS[name], Eole(Path(scratch) / name, Checkpoint.load(ours).tokenizers[0])
-            every = training["train_steps"] // 6
+            every = training["train_steps"] // CHECKPOINTS
             reports, _ = eole.train(list(corpus.train.read()), model, every, save_checkpoint_steps=every, **training)
             note(f"{NAME}, {name}", [(r.seconds, eole.translate(r.step, sources)) for r in reports[1:]])
     plot(curves, args.output / "race.png")

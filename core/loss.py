@@ -81,7 +81,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             total += loss
             grad_hidden[start : start + rows] = product(grad, low_weight.t())[:count]
             grad_weight += weight_gradient(grad, x)
-            if grad_bias is not None:
+            if grad_bias is not None and column_sums is not None:
                 grad_bias += column_sums
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return total

@@ -26,7 +26,7 @@ Builder = Callable[[Settings, list[Tokenizer]], M]
 MODES = ("full", "half", "int8", "custom")
 
 
-class _Unfilled(TorchFunctionMode):
+class Unfilled(TorchFunctionMode):
     """Skips random initialisation, which would cost time, touch memory and advance the user's generator."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -36,7 +36,7 @@ class _Unfilled(TorchFunctionMode):
 
 
 def skeleton(checkpoint: Checkpoint, build: Builder[M]) -> M:
-    with _Unfilled():
+    with Unfilled():
         model = build(checkpoint.settings, checkpoint.tokenizers).eval().requires_grad_(False)
     check_fit(checkpoint, model)
     return model

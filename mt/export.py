@@ -3,8 +3,8 @@
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor
 from transept.core import words
 from transept.core.checkpoint import Checkpoint
 from transept.core.errors import UserError
-from transept.core.inference import plain_model, scheme_for
+from transept.core.inference import Unfilled, plain_model, scheme_for
+from transept.core.layers import Layer
 from transept.core.log import log
 from transept.core.quantization.integer import quantize_weight
 from transept.core.quantization.scheme import Scheme, largest
@@ -188,16 +189,15 @@ def _fill_idle_layer(theirs: Any, s: Settings, fill: Callable[[Any, Any], None])
     """A pre-norm layer that adds zero to its input, with heads one wide so that it costs little."""
     from ctranslate2.specs.attention_spec import MultiHeadAttentionSpec
 
-    d, h = s.d_model, s.heads
+    cross = hasattr(theirs, "attention")
     theirs.self_attention = MultiHeadAttentionSpec(True, head_dim=1)
-    blocks = [(theirs.self_attention, [(3 * h, d), (d, h)]), (theirs.ffn, [(h, d), (d, h)])]
-    if hasattr(theirs, "attention"):
+    if cross:
         theirs.attention = MultiHeadAttentionSpec(head_dim=1)
-        blocks.append((theirs.attention, [(h, d), (2 * h, d), (d, h)]))
-    for block, shapes in blocks:
-        fill(block.layer_norm, torch.nn.LayerNorm(d).requires_grad_(False))
-        for linear, shape in zip(getattr(block, "linear", None) or (block.linear_0, block.linear_1), shapes):
-            fill(linear, SimpleNamespace(weight=torch.zeros(shape)))
+    with Unfilled():
+        ours = Layer(replace(s, d_head=1, d_ff=s.heads, positions="none", local_init=False), causal=cross, cross=cross)
+    for weight in ours.requires_grad_(False).parameters():
+        weight.zero_()
+    _fill_layer(theirs, ours, fill)
 
 
 def _write_tokenizing(folder: Path, tokenizers: list[Tokenizer], s: Settings) -> None:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from transept.core.run_folder import read_metrics
+from transept.core.checkpoint.run_folder import read_metrics
 
 TRANSEPT = [sys.executable, "-m", "transept.cli"]
 T = TypeVar("T")
@@ -70,7 +70,7 @@ def peer_python(name: str, requirements: Sequence[str]) -> Path:
     """The interpreter of a peer's own environment, installed on first use, with our version of torch."""
     from importlib.metadata import version
 
-    from transept.core.cache import cache_root
+    from transept.core.data.cache import cache_root
 
     folder = cache_root() / "peers" / name
     if not (folder / "installed").exists():

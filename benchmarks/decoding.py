@@ -18,11 +18,12 @@ import torch
 from common import in_turns, parser, table, transept
 
 from transept import mt
-from transept.core.checkpoint import Checkpoint
-from transept.core.machine import tune_process
-from transept.core.tokenizers import BLANK, BOS, EOS
-from transept.mt.corpus import open_corpus
-from transept.mt.search import Rules, greedy
+from transept.core.checkpoint.format import Checkpoint
+from transept.core.data.config import DataConfig
+from transept.core.data.tokenizers import BLANK, BOS, EOS
+from transept.core.runtime.machine import tune_process
+from transept.mt.data.corpus import open_corpus
+from transept.mt.decoding.search import Rules, greedy
 
 Batches = list[list[list[int]]]
 
@@ -82,7 +83,7 @@ def main() -> None:
                 process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
                 contenders[f"{name}, {label}"] = functools.partial(call_in, process, work, folder, mode)
         trained = Checkpoint.load(folder / "run")
-        sources = [source for source, _ in open_corpus(args.data, trained.settings).tests[0].read()]
+        sources = [source for source, _ in open_corpus(args.data, trained.settings.select(DataConfig)).tests[0].read()]
         sentences = sorted(trained.tokenizers[0].encode(sources), key=len)
         batched = [sentences[start : start + 64] for start in range(96, 900, 240)]  # from all over the sorted test set
         alone = [[tokens] for tokens in sentences[62::125]]

@@ -9,7 +9,7 @@ from typing import Any
 
 from common import peer_python, run
 
-from transept.core.tokenizers import SPECIALS, UNK, Tokenizer
+from transept.core.data.tokenizers import SPECIALS, UNK, Tokenizer
 
 NAME = "Eole 0.6.4"
 # Runs a command and prints its peak resident memory, in KiB.

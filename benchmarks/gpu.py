@@ -18,10 +18,10 @@ from steps import stepper
 from torch import nn
 
 from transept.core.attention.kernels import steady_kernels
-from transept.core.embeddings import sinusoids
-from transept.core.step import Stepper
-from transept.core.task import Work
-from transept.core.tokenizers import BLANK
+from transept.core.data.tokenizers import BLANK
+from transept.core.nn.embeddings import sinusoids
+from transept.core.training.step import Stepper
+from transept.core.training.task import Work
 
 VOCABULARY, STEPS = 32_000, 40
 MODES = ["nn.Transformer, fp32", "nn.Transformer, bf16"]
@@ -29,13 +29,12 @@ MODES += [f"-trainMode {mode}{compiled}" for mode in ("none", "automp", "manmp")
 
 
 def write_corpus(path: Path) -> None:
-    chance = random.Random(0)
+    rng = random.Random(0)
     with path.open("w") as file:
         for _ in range(40_000):
-            length = chance.randint(8, 50)
+            length = rng.randint(8, 50)
             sides = (
-                " ".join(f"w{chance.randrange(VOCABULARY)}" for _ in range(length + chance.randint(-4, 4)))
-                for _ in range(2)
+                " ".join(f"w{rng.randrange(VOCABULARY)}" for _ in range(length + rng.randint(-4, 4))) for _ in range(2)
             )
             file.write("\t".join(sides) + "\n")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 from common import TRANSEPT, parser, table
 
-from transept.core.settings import Settings
-from transept.mt.corpus import open_corpus
+from transept.core.data.config import DataConfig
+from transept.mt.data.corpus import open_corpus
 
 FLAGS = "-modelType tiny -vocabSize 8000 -devices cpu -logEvery 1"
 
@@ -29,7 +29,7 @@ def start_up(data: Path, folder: Path) -> tuple[float, int]:
 
 
 def main() -> None:
-    corpus = open_corpus(parser(__doc__, "Multi30k's folder").parse_args().data, Settings())
+    corpus = open_corpus(parser(__doc__, "Multi30k's folder").parse_args().data, DataConfig())
     assert corpus.train
     pairs, results = list(corpus.train.read()), {}
     for copies in (10, 100):

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import normalize, scaled_dot_product_attention
 
 from transept.core.attention import LayerState, attention_backend
-from transept.core.config import load_settings
-from transept.core.defaults import MODEL_TYPES, with_recipe
-from transept.core.machine import tune_process
+from transept.core.runtime.machine import tune_process
+from transept.core.settings.defaults import MODEL_TYPES, with_recipe
+from transept.core.settings.loading import load_settings
 
 SPARSE: dict[str, dict[str, object]] = {
     "local, window 128": {"attention": "blocksparse", "window": 128},

@@ -4,7 +4,7 @@ import torch
 from common import in_turns, parser, table
 from steps import stepper
 
-from transept.core.linear import product
+from transept.core.nn.linear import product
 from transept.profiling.flops import FlopCounter, product_rate
 
 SIDE, STEPS = 2048, 2

@@ -6,13 +6,14 @@ from pathlib import Path
 from common import parser, side_by_side, table, transept
 
 from transept import mt
-from transept.core.checkpoint import Checkpoint
-from transept.core.inference import plain_model
-from transept.core.machine import choose_devices
+from transept.core.checkpoint.format import Checkpoint
+from transept.core.checkpoint.inference import plain_model
+from transept.core.data.config import DataConfig
 from transept.core.quantization.aware import make_quantization_aware
 from transept.core.quantization.scheme import Scheme
-from transept.core.ranks import Ranks
-from transept.mt.corpus import open_corpus
+from transept.core.runtime.machine import choose_devices
+from transept.core.runtime.ranks import Ranks
+from transept.mt.data.corpus import open_corpus
 from transept.mt.model import build_model
 from transept.mt.scoring import corpus_bleu
 
@@ -63,7 +64,7 @@ def main() -> None:
 
         folders = side_by_side(train, [f"{seed + 1} {name}" for name in RUNS for seed in range(args.seeds)], args.jobs)
         runs = {name: folders[i * args.seeds : (i + 1) * args.seeds] for i, name in enumerate(RUNS)}
-        corpus = open_corpus(args.data, Checkpoint.load(folders[0]).settings)
+        corpus = open_corpus(args.data, Checkpoint.load(folders[0]).settings.select(DataConfig))
         sources, references = zip(*corpus.tests[0].read())
 
         def row(name: str, translators: list[mt.Translator], simulated: list[mt.Translator]) -> list[str]:

@@ -12,10 +12,10 @@ from common import metrics, parser, table, transept
 from eole_peer import NAME, Eole, network
 
 from transept import mt
-from transept.core.checkpoint import Checkpoint
-from transept.core.config import load_settings
-from transept.core.settings import Settings
-from transept.mt.corpus import open_corpus
+from transept.core.checkpoint.format import Checkpoint
+from transept.core.data.config import DataConfig
+from transept.core.settings.loading import load_settings
+from transept.mt.data.corpus import open_corpus
 from transept.mt.scoring import corpus_bleu
 
 GOAL, PRESET, CHECKPOINTS = 48, "multi30k-race", 10
@@ -65,7 +65,7 @@ def main() -> None:
     flags.add_argument("--resume", action="store_true", help="keep the contenders that race.json already has")
     args = flags.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
-    corpus = open_corpus(args.data, Settings())
+    corpus = open_corpus(args.data, DataConfig())
     assert corpus.train
     sources, references = zip(*corpus.tests[0].read())
     kept = args.output / "race.json"

@@ -8,8 +8,9 @@ from common import parser, run, table
 from torch import Tensor
 
 from transept import mt
-from transept.core.checkpoint import checkpoint_path
-from transept.mt.corpus import open_corpus
+from transept.core.checkpoint.format import checkpoint_path
+from transept.core.data.config import DataConfig
+from transept.mt.data.corpus import open_corpus
 from transept.mt.scoring import corpus_bleu
 
 
@@ -30,7 +31,7 @@ def main() -> None:
     flags.add_argument("model", type=checkpoint_path)
     args = flags.parse_args()
     exact = mt.Translator.load(args.model, mode="full", device="cpu")
-    sources, references = zip(*open_corpus(args.data, exact.settings).tests[0].read())
+    sources, references = zip(*open_corpus(args.data, exact.settings.select(DataConfig)).tests[0].read())
     expected = exact.translate(sources)
 
     def row(name: str, said: list[str], file: Path, held: int = 0) -> list[str]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from transept.core.config import load_settings
-from transept.core.machine import tune_process
-from transept.core.ranks import Ranks
-from transept.core.session import build_stepper
-from transept.core.step import Stepper
+from transept.core.runtime.machine import tune_process
+from transept.core.runtime.ranks import Ranks
+from transept.core.settings.loading import load_settings
+from transept.core.training.setup import build_stepper
+from transept.core.training.step import Stepper
 from transept.lm.task import LanguageTask
 from transept.mt.task import TranslationTask
 
@@ -24,13 +24,13 @@ def stepper(config: str | None = None, text: str | None = None, device: str = "c
     return build_stepper(task, None)
 
 
-def next_steps(driven: Stepper, count: int, rate_share: float = 0.1) -> Callable[[], None]:
+def next_steps(driven: Stepper, count: int, lr_scale: float = 0.1) -> Callable[[], None]:
     """Each call takes the next `count` steps."""
     numbers = itertools.count()
 
     def take() -> None:
         for number in itertools.islice(numbers, count):
-            driven.step(number, rate_share)
+            driven.step(number, lr_scale)
 
     return take
 

@@ -15,7 +15,7 @@ from common import TRANSEPT, parser, run, table
 FLAGS = "-layers 1 -dModel 32 -dFf 64 -dropout 0.1 -batchSize 2048 -validBatches 1 -saveEvery 2 -logEvery 3"
 
 
-def kill_once(command: list[str], folder: Path, chance: random.Random) -> bool | None:
+def kill_once(command: list[str], folder: Path, rng: random.Random) -> bool | None:
     """Whether the kill fell inside a save; None if the run ended first. Every third kill waits for a save."""
     process = subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True
@@ -24,8 +24,8 @@ def kill_once(command: list[str], folder: Path, chance: random.Random) -> bool |
     with process:
         if not any("steps an epoch" in line for line in process.stderr):
             return None
-        time.sleep(chance.uniform(0, 0.5))
-        aim = chance.random() < 1 / 3
+        time.sleep(rng.uniform(0, 0.5))
+        aim = rng.random() < 1 / 3
         while aim and process.poll() is None and not any(folder.glob(".*.partial")):
             time.sleep(0.0002)
         if process.poll() is not None:
@@ -38,10 +38,8 @@ def trial(devices: list[str], kills: int, scratch: Path) -> list[object]:
     train = [*TRANSEPT, "train", "-devices", *devices]
     fresh, folder = [*train, *FLAGS.split(), "-maxSteps", str(12 * kills + 30)], scratch / "killed"
     run(*fresh, "-outDir", scratch / "undisturbed")
-    chance, resume = random.Random(len(devices)), [*train, "-resume", str(folder)]
-    outcomes = [
-        kill_once(resume if kill else [*fresh, "-outDir", str(folder)], folder, chance) for kill in range(kills)
-    ]
+    rng, resume = random.Random(len(devices)), [*train, "-resume", str(folder)]
+    outcomes = [kill_once(resume if kill else [*fresh, "-outDir", str(folder)], folder, rng) for kill in range(kills)]
     run(*resume)
     one, other = (
         torch.load(scratch / name / "last.chkpt", weights_only=True)["stateDict"] for name in ("undisturbed", "killed")

@@ -7,10 +7,10 @@ from pathlib import Path
 from common import metrics, parser, table, transept
 from eole_peer import NAME, Eole, network
 
-from transept.core.checkpoint import Checkpoint
-from transept.core.defaults import MODEL_TYPES
-from transept.core.settings import Settings
-from transept.mt.corpus import open_corpus
+from transept.core.checkpoint.format import Checkpoint
+from transept.core.data.config import DataConfig
+from transept.core.settings.defaults import MODEL_TYPES
+from transept.mt.data.corpus import open_corpus
 
 OURS = {"Transept, fp32": "none", "Transept, automp": "automp"}
 
@@ -21,7 +21,7 @@ def main() -> None:
     flags.add_argument("--steps", type=int, default=60, help="the first third warms up")
     flags.add_argument("--rounds", type=int, default=3)
     args = flags.parse_args()
-    size, third, train = MODEL_TYPES[args.shape], args.steps // 3, open_corpus(args.data, Settings()).train
+    size, third, train = MODEL_TYPES[args.shape], args.steps // 3, open_corpus(args.data, DataConfig()).train
     assert train
     options = f"-modelType {args.shape} -batchSize 2048 -vocabSize 8000 -devices cpu -validBatches 1"
     options += f" -maxSteps {args.steps} -logEvery {third}"

@@ -5,7 +5,7 @@ from typing import Any
 from common import in_turns, parser, table
 from steps import next_steps, stepper
 
-from transept.core.step import Stepper
+from transept.core.training.step import Stepper
 from transept.profiling.memory import MemoryTracker
 
 MODES: dict[str, dict[str, Any]] = {

@@ -16,7 +16,7 @@ def parser() -> Parser:
 def run(arguments: list[str]) -> None:
     args = parser().read(arguments)
 
-    from transept.core.checkpoint import average
+    from transept.core.checkpoint.format import average
 
     inside = (
         path

@@ -5,10 +5,10 @@ from typing import Any
 
 from transept.cli.flags import Parser, add_inference, add_search, inference_options, search_options
 from transept.cli.held_out import add_data, held_out
-from transept.core.config import LENGTHS
 from transept.core.errors import UserError
-from transept.core.files import to_json
-from transept.core.options import flag
+from transept.core.runtime.files import to_json
+from transept.core.settings.loading import LENGTHS
+from transept.core.settings.options import flag
 
 _ONLY = {"mt": ("beam", "length_penalty", "lowercase"), "lm": (*LENGTHS, "max_batches")}
 
@@ -30,8 +30,8 @@ def parser() -> Parser:
 def run(arguments: list[str]) -> None:
     args = parser().read(arguments)
 
-    from transept.core.checkpoint import Checkpoint
-    from transept.core.machine import tune_process
+    from transept.core.checkpoint.format import Checkpoint
+    from transept.core.runtime.machine import tune_process
 
     tune_process()
     settings = Checkpoint.load(args.trained_model).settings

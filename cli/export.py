@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from transept.cli.flags import Parser, add_model
-from transept.core.log import log
+from transept.core.runtime.log import log
 
 
 def parser() -> Parser:

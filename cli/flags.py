@@ -7,8 +7,8 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from transept.core.errors import UserError, suggest
-from transept.core.options import flag, is_list, show
 from transept.core.settings import GROUPS, OPTIONS
+from transept.core.settings.options import flag, is_list, show
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X"}
 

@@ -18,8 +18,8 @@ def parser() -> Parser:
 def run(arguments: list[str]) -> None:
     args = parser().read(arguments)
 
-    from transept.core.log import log
-    from transept.core.machine import tune_process
+    from transept.core.runtime.log import log
+    from transept.core.runtime.machine import tune_process
     from transept.lm import LanguageModel
 
     tune_process()

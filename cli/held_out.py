@@ -1,11 +1,11 @@
 """The held-out data that `evaluate` and `quantize` score a model on."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from transept.cli.flags import Parser
+from transept.core.data.config import DataConfig
 from transept.core.errors import UserError
 from transept.core.settings import Settings
 
@@ -36,21 +36,21 @@ def names_data(args: argparse.Namespace) -> bool:
 
 def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
     """By name: lists of sentence pairs, or a language model's texts."""
-    from transept.core.config import load_settings
-    from transept.core.datasets import locate_data
+    from transept.core.data.datasets import locate_data
+    from transept.core.settings.loading import load_settings
 
     given = load_settings(**{name: getattr(args, name) for name in _DATA_SETTINGS if name in args})
     fresh = _DATA_SETTINGS if args.source or given.datapath or given.dataset else given.given
     if given.datapath and Path(given.datapath).resolve() == Path(trained.datapath):
         fresh = given.given
-    s = replace(trained, **{name: getattr(given, name) for name in fresh})
+    s = trained.select(DataConfig, **{name: getattr(given, name) for name in fresh})
     if args.source or args.reference:
         if given.datapath or given.dataset or args.split or given.columns:
             raise UserError("Give -source, or a corpus with -datapath and -split, but not both.")
         return {"test": _files(args, s)}
     path = locate_data(s, of_a_model=True)
     if s.task == "mt":
-        from transept.mt.corpus import open_corpus
+        from transept.mt.data.corpus import open_corpus
 
         corpus = open_corpus(path, s)
         valid: dict[str, Any] = {"valid": corpus.valid} if corpus.valid else {}
@@ -66,17 +66,17 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
     if not chosen:
         raise UserError(f"{label} has no {args.split or 'test'} split. Choose another -split, or give -source.")
     if path is None:
-        from transept.core.log import log
+        from transept.core.runtime.log import log
 
         log.info(f"Scoring on {label}.")
     return {name: list(split.read()) if s.task == "mt" else split for name, split in chosen.items()}
 
 
-def _files(args: argparse.Namespace, s: Settings) -> Any:
+def _files(args: argparse.Namespace, s: DataConfig) -> Any:
     if not args.source or bool(args.reference) != (s.task == "mt"):
         raise UserError("A translation model needs both -source and -reference; a language model, -source alone.")
     if s.task == "mt":
-        from transept.mt.corpus import read_aligned
+        from transept.mt.data.corpus import read_aligned
 
         return list(read_aligned(Path(args.source), Path(args.reference), s.encoding))
     from transept.lm.corpus import from_file

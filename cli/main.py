@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from transept.core.errors import TrainingFailed, UserError, suggest
-from transept.core.log import console
+from transept.core.runtime.log import console
 from transept.profiling.errors import TraceError
 
 COMMANDS = {

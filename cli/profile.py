@@ -18,11 +18,11 @@ from typing import Any
 from transept.cli import train
 from transept.cli.flags import Parser, given_settings
 from transept.cli.streams import refuse_overwrite
-from transept.core.config import LIMITS, load_settings, refuse_idle
 from transept.core.errors import UserError, suggest
-from transept.core.files import to_json, write_text
-from transept.core.log import log
+from transept.core.runtime.files import to_json, write_text
+from transept.core.runtime.log import log
 from transept.core.settings import Settings
+from transept.core.settings.loading import LIMITS, load_settings, refuse_idle
 
 TRAIN = [sys.executable, "-m", "transept.cli", "train"]
 STEPS = 20
@@ -87,8 +87,8 @@ def _nsys(arguments: list[str], train_flags: list[str]) -> int:
     if args.steps < 1:
         raise UserError(f"-steps takes 1 or more, not {args.steps}.")
 
-    from transept.core.machine import choose_devices
-    from transept.core.run_folder import next_free
+    from transept.core.checkpoint.run_folder import next_free
+    from transept.core.runtime.machine import choose_devices
     from transept.profiling import nsys
     from transept.profiling.reports import NSYS_EXPORT
 

@@ -13,8 +13,8 @@ from transept.cli.flags import Parser, add_device, add_model
 from transept.cli.held_out import add_data, held_out, names_corpus, names_data
 from transept.cli.streams import refuse_overwrite
 from transept.core.errors import UserError
-from transept.core.files import to_json
-from transept.core.log import log
+from transept.core.runtime.files import to_json
+from transept.core.runtime.log import log
 
 DEFAULT_CHECK = 200  # sentences, or a tenth as many batches of a text
 
@@ -38,9 +38,9 @@ def run(arguments: list[str]) -> None:
         raise UserError("-sweep sets the weights' widths. Leave out -weightBits.")
 
     from transept import lm, mt
-    from transept.core.checkpoint import Checkpoint, checkpoint_path
-    from transept.core.machine import tune_process
+    from transept.core.checkpoint.format import Checkpoint, checkpoint_path
     from transept.core.quantization.costs import cost_table, plot_costs, weight_bytes
+    from transept.core.runtime.machine import tune_process
 
     tune_process()
     source = checkpoint_path(args.trained_model)
@@ -78,7 +78,7 @@ def _check_data(args: argparse.Namespace, model: Any) -> tuple[str, Any]:
     """A text; or pairs, whose references are None if there are none."""
     translating = model.settings.task == "mt"
     if translating and args.source and not (args.reference or names_corpus(args)):
-        from transept.core.text import read_lines
+        from transept.core.data.text import read_lines
 
         return args.source, [(line, None) for line in read_lines(Path(args.source), getattr(args, "encoding", "utf-8"))]
     if names_data(args):
@@ -93,11 +93,11 @@ def _check_data(args: argparse.Namespace, model: Any) -> tuple[str, Any]:
         log.info(f"The model's own data cannot be read. {error}")
     if not translating:
         return "a text that the float model wrote", model.generate("", 500, temperature=1.0) + "."
-    tokenizer, chance = model.source_tokenizer, random.Random(0)
+    tokenizer, rng = model.source_tokenizer, random.Random(0)
     words = [i for i, piece in enumerate(tokenizer.pieces) if not piece.startswith("<")][:500] or range(
         len(tokenizer) - 220, len(tokenizer) - 130
     )
-    lines = [tokenizer.decode(chance.choices(words, k=8)) for _ in range(DEFAULT_CHECK)]
+    lines = [tokenizer.decode(rng.choices(words, k=8)) for _ in range(DEFAULT_CHECK)]
     return "random words, a hard case (name real data with -source or -datapath)", [(line, None) for line in lines]
 
 
@@ -115,8 +115,8 @@ def _measure(model: Any, data: Any, expected: list[str] | None, whole: bool) -> 
     sources, references = map(list, zip(*data))
     model.translate(sources[:1000])
     start = time.perf_counter()
-    said = model.translate(sources)
-    row = {"mode": model.description, "sentencesPerSecond": len(said) / (time.perf_counter() - start)}
+    outputs = model.translate(sources)
+    row = {"mode": model.description, "sentencesPerSecond": len(outputs) / (time.perf_counter() - start)}
     if references[0] is not None:
-        row["bleu"] = corpus_bleu(said, references, model.settings.target_lang)
-    return row | {"sameAsFloat": sum(a == b for a, b in zip(said, expected or said)) / len(said)}, said
+        row["bleu"] = corpus_bleu(outputs, references, model.settings.target_lang)
+    return row | {"sameAsFloat": sum(a == b for a, b in zip(outputs, expected or outputs)) / len(outputs)}, outputs

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from transept.core.data.text import BLOCK_BYTES, decode, line_groups, read_bytes
 from transept.core.errors import UserError
-from transept.core.files import replacing
-from transept.core.text import BLOCK_BYTES, decode, line_groups, read_bytes
+from transept.core.runtime.files import replacing
 
 
 def input_groups(path: str | None, encoding: str) -> Iterator[list[str]]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from transept.cli.flags import Parser, given_settings
-from transept.core.config import load_settings, presets
-from transept.core.files import to_json
-from transept.core.log import log
+from transept.core.runtime.files import to_json
+from transept.core.runtime.log import log
+from transept.core.settings.loading import load_settings, presets
 from transept.profiling.display import printable
 
 
@@ -26,8 +26,8 @@ def run(arguments: list[str]) -> int:
     args = parser().read(arguments)
     settings = load_settings(args.config, **given_settings(args))
 
-    from transept.core.machine import tune_process
-    from transept.core.session import run_training
+    from transept.core.runtime.machine import tune_process
+    from transept.core.training.setup import run_training
     from transept.lm.task import LanguageTask
     from transept.mt.task import TranslationTask
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from transept.cli.flags import Parser, add_inference, add_search, inference_options, search_options
 from transept.cli.streams import input_groups, output_writer, refuse_overwrite
+from transept.core.data.text import read_lines
 from transept.core.errors import UserError
-from transept.core.log import log, progress
-from transept.core.text import read_lines
+from transept.core.runtime.log import log, progress
 
 
 def parser() -> Parser:
@@ -31,9 +31,9 @@ def run(arguments: list[str]) -> None:
     if args.score and (args.n_best or args.prefixes or search.keys() - {"batch_size"}):
         raise UserError("-score does no search. Leave out -beam, -lengthPenalty, -nBest and -prefixes.")
 
-    from transept.core.checkpoint import checkpoint_path
-    from transept.core.machine import tune_process
-    from transept.mt.translator import LineError, Translator
+    from transept.core.checkpoint.format import checkpoint_path
+    from transept.core.runtime.machine import tune_process
+    from transept.mt.decoding.translator import LineError, Translator
 
     refuse_overwrite(args.output, args.input, args.prefixes, args.score, checkpoint_path(args.trained_model))
     tune_process()

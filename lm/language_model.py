@@ -9,15 +9,16 @@ import numpy as np
 import torch
 
 from transept.core.attention.kernels import steady_kernels
-from transept.core.checkpoint import Checkpoint
-from transept.core.config import LENGTHS, load_settings, refuse_idle
+from transept.core.checkpoint.format import Checkpoint
+from transept.core.checkpoint.inference import load_model, write_integers
+from transept.core.data.config import DataConfig
+from transept.core.data.tokenizers import SPECIALS, ByteTokenizer, Tokenizer
 from transept.core.errors import UserError
-from transept.core.inference import load_model, write_integers
-from transept.core.machine import out_of_memory_says
-from transept.core.options import flag
-from transept.core.ranks import Ranks
+from transept.core.runtime.machine import out_of_memory_says
+from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
-from transept.core.tokenizers import BLANK, BOS, SPECIALS, ByteTokenizer, Tokenizer
+from transept.core.settings.loading import LENGTHS, load_settings, refuse_idle
+from transept.core.settings.options import flag
 from transept.lm.corpus import Text, in_memory
 from transept.lm.model import Decoder, build_model
 from transept.lm.sampling import Continuation, Sampler, sample_tokens
@@ -50,7 +51,7 @@ class LanguageModel:
     def evaluate(self, text: str | Text, *, max_batches: int = 0) -> dict[str, Any]:
         """`loss`, `bpc`, `perplexity`, `accuracy` and `tokens`. Every token of the text is scored once."""
         if isinstance(text, str):
-            text = in_memory(text, self.settings)
+            text = in_memory(text, self.settings.select(DataConfig))
             stream = Stream(np.concatenate(list(encode_blocks(text, self.tokenizer))), sum(map(len, text.blocks())), "")
         else:
             stream = tokenize(text, self.tokenizer)
@@ -79,12 +80,12 @@ class LanguageModel:
         tokenizer, s = self.tokenizer, self.settings
         given = encode_text(tokenizer, unicodedata.normalize("NFC", prompt.encode(errors="replace").decode()))
         specials = tokenizer.reserved if isinstance(tokenizer, ByteTokenizer) else len(SPECIALS)
-        banned = list(range(specials)) if keeps_whitespace(tokenizer) else [BLANK, BOS]
+        banned = list(range(specials)) if keeps_whitespace(tokenizer) else [tokenizer.pad_id, tokenizer.bos_id]
         text = Continuation(self.model, s.context + s.ext_len, sliding=s.positions == "none")
         with steady_kernels():
-            said = list(sample_tokens(text, [start_token(tokenizer), *given], tokens, banned, sampler, seed))
+            generated = list(sample_tokens(text, [start_token(tokenizer), *given], tokens, banned, sampler, seed))
         # Decoded with the prompt, so that the space between the two comes out right.
-        before, whole = decode_text(tokenizer, given), decode_text(tokenizer, given + said)
+        before, whole = decode_text(tokenizer, given), decode_text(tokenizer, given + generated)
         rest = whole[next((i for i, (a, b) in enumerate(zip(before, whole)) if a != b), len(before)) :]
         return rest.lstrip(" ") if prompt.endswith(" ") and not keeps_whitespace(tokenizer) else rest
 

@@ -6,10 +6,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from transept.core.embeddings import token_table
 from transept.core.errors import UserError
-from transept.core.linear import Linear, linear
-from transept.core.loss import Output, SoftmaxOutput, projected_cross_entropy
+from transept.core.nn.embeddings import token_table
+from transept.core.nn.linear import Linear, linear
+from transept.core.nn.loss import Output, SoftmaxOutput, projected_cross_entropy
 from transept.core.settings import Settings
 
 

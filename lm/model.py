@@ -5,12 +5,12 @@ from torch import Tensor
 
 from transept.core.attention import Attention
 from transept.core.attention.state import LayerState
-from transept.core.embeddings import Embeddings, token_table
-from transept.core.layers import Stack
-from transept.core.loss import SoftmaxOutput
+from transept.core.data.tokenizers import Tokenizer
+from transept.core.nn.embeddings import Embeddings, token_table
+from transept.core.nn.loss import SoftmaxOutput
 from transept.core.settings import Settings
-from transept.core.task import Model
-from transept.core.tokenizers import Tokenizer
+from transept.core.training.task import Model
+from transept.core.transformer.layers import Stack
 from transept.lm.large_vocabulary import AdaptiveEmbedding, AdaptiveSoftmax, SampledSoftmax
 
 Memory = list[Tensor]  # each layer's earlier inputs [batch, length, d_model]; empty if there are none

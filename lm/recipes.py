@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from transept.core.defaults import MODEL_TYPES, with_recipe
-from transept.core.log import log
+from transept.core.runtime.log import log
 from transept.core.settings import Settings
+from transept.core.settings.defaults import MODEL_TYPES, with_recipe
 
 _KEYS = ("layers", "d_model", "heads", "d_ff", "context", "batch_size", "dropout", "max_steps")
 # For texts of up to so many tokens, the values of _KEYS.

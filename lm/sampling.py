@@ -31,9 +31,9 @@ class Sampler:
         if not self.temperature:
             return int(log_probs.argmax())
         ranked, tokens = log_probs.double().cpu().sort(descending=True)
-        chances = ((ranked[: self.top_k or None] - ranked[0]) / self.temperature).softmax(0)
-        chances[chances.cumsum(0) - chances >= self.top_p] = 0
-        return int(tokens[torch.multinomial(chances, 1, generator=generator)])
+        probabilities = ((ranked[: self.top_k or None] - ranked[0]) / self.temperature).softmax(0)
+        probabilities[probabilities.cumsum(0) - probabilities >= self.top_p] = 0
+        return int(tokens[torch.multinomial(probabilities, 1, generator=generator)])
 
 
 class Continuation:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from transept.core.attention.relative import RelativeAttention
-from transept.core.ranks import Ranks
+from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
 from transept.lm.model import Decoder, Memory
 from transept.lm.streams import Stream

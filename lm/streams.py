@@ -7,12 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from transept.core.cache import append_array, cached_folder, cached_value, digest, map_array, token_type
-from transept.core.errors import UserError
-from transept.core.log import progress
-from transept.core.settings import Settings
-from transept.core.tokenizers import (
-    EOS,
+from transept.core.data.cache import append_array, cached_folder, cached_value, digest, map_array, token_type
+from transept.core.data.config import DataConfig
+from transept.core.data.tokenizers import (
     KINDS,
     SPECIALS,
     ByteTokenizer,
@@ -21,6 +18,8 @@ from transept.core.tokenizers import (
     read_tokenizer,
     restore_tokenizer,
 )
+from transept.core.errors import UserError
+from transept.core.runtime.log import progress
 from transept.lm.corpus import Text
 
 SAMPLE_CHARACTERS = 20_000_000  # that subwords are learned from; other vocabularies count the whole text
@@ -38,30 +37,30 @@ class Stream:
         return len(self.tokens) - 1
 
 
-def text_tokenizer(train: Text, s: Settings) -> Tokenizer:
-    if s.tokenizer == "byte":
-        if not 0 <= (s.vocab_size or 256) - 256 <= len(SPECIALS):
+def text_tokenizer(train: Text, config: DataConfig) -> Tokenizer:
+    if config.tokenizer == "byte":
+        if not 0 <= (config.vocab_size or 256) - 256 <= len(SPECIALS):
             raise UserError(
                 f"Bytes have a -vocabSize of 256, or up to {256 + len(SPECIALS)} with special tokens. Leave it out."
             )
-        return ByteTokenizer((s.vocab_size or 256) - 256)
-    if s.tokenizer not in KINDS:
-        if s.vocab_size:
-            raise UserError(f"-tokenizer {s.tokenizer} has its own vocabulary. Leave out -vocabSize.")
-        return read_tokenizer(s.tokenizer)
+        return ByteTokenizer((config.vocab_size or 256) - 256)
+    if config.tokenizer not in KINDS:
+        if config.vocab_size:
+            raise UserError(f"-tokenizer {config.tokenizer} has its own vocabulary. Leave out -vocabSize.")
+        return read_tokenizer(config.tokenizer)
 
     def lines() -> Iterator[str]:
-        if s.tokenizer == "char":
+        if config.tokenizer == "char":
             return iter(train.blocks())
-        every = max(1, round(train.size / SAMPLE_CHARACTERS)) if s.tokenizer == "subword" else 1
+        every = max(1, round(train.size / SAMPLE_CHARACTERS)) if config.tokenizer == "subword" else 1
         whole = (line for block in train.blocks() for line in block.split("\n"))
-        if s.tokenizer == "subword":  # SentencePiece passes over very long lines
+        if config.tokenizer == "subword":  # SentencePiece passes over very long lines
             whole = (line[at : at + 4096] for line in whole for at in range(0, len(line), 4096))
         return itertools.islice(whole, 0, None, every)
 
-    key = digest("tokenizer", train.key, s.tokenizer, s.vocab_size)
+    key = digest("tokenizer", train.key, config.tokenizer, config.vocab_size)
     return restore_tokenizer(
-        cached_value(key, lambda: learn_tokenizers(s.tokenizer, [("en", lines())], s.vocab_size)[0].state)
+        cached_value(key, lambda: learn_tokenizers(config.tokenizer, [("en", lines())], config.vocab_size)[0].state)
     )
 
 
@@ -71,7 +70,7 @@ def keeps_whitespace(tokenizer: Tokenizer) -> bool:
 
 def start_token(tokenizer: Tokenizer) -> int:
     """A text begins as if a line had just ended."""
-    return tokenizer.encode(["\n"])[0][0] if keeps_whitespace(tokenizer) else EOS
+    return tokenizer.encode(["\n"])[0][0] if keeps_whitespace(tokenizer) else tokenizer.eos_id
 
 
 def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -79,13 +78,13 @@ def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
     if keeps_whitespace(tokenizer):
         return tokenizer.encode([text])[0]
     *lines, unended = tokenizer.encode(text.split("\n"))
-    return [token for line in lines if line for token in (*line, EOS)] + unended
+    return [token for line in lines if line for token in (*line, tokenizer.eos_id)] + unended
 
 
 def decode_text(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
     if keeps_whitespace(tokenizer):
         return tokenizer.decode(tokens)
-    runs = itertools.groupby(tokens, lambda token: token == EOS)
+    runs = itertools.groupby(tokens, lambda token: token == tokenizer.eos_id)
     return "".join("\n" * len(list(run)) if ends else tokenizer.decode(list(run)) for ends, run in runs)
 
 
@@ -98,8 +97,8 @@ def encode_blocks(text: Text, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
         elif tokens := encode_text(tokenizer, block):
             last = tokens[-1]
             yield np.array(tokens)
-    if last != EOS and not keeps_whitespace(tokenizer):
-        yield np.array([EOS])
+    if last != tokenizer.eos_id and not keeps_whitespace(tokenizer):
+        yield np.array([tokenizer.eos_id])
 
 
 def tokenize(text: Text, tokenizer: Tokenizer) -> Stream:

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from transept.core.attention import attention_backend
 from transept.core.attention.adaptive import span_metrics
-from transept.core.cache import digest
-from transept.core.datasets import IN_PYTHON, locate_data
+from transept.core.data.cache import digest
+from transept.core.data.config import DataConfig
+from transept.core.data.datasets import IN_PYTHON, locate_data
+from transept.core.data.tokenizers import Tokenizer
 from transept.core.errors import UserError
-from transept.core.log import log
-from transept.core.ranks import Ranks, share_of
+from transept.core.runtime.log import log
+from transept.core.runtime.ranks import Ranks, share_of
 from transept.core.settings import Settings
-from transept.core.task import Batch, Task, Work
-from transept.core.tokenizers import Tokenizer
+from transept.core.training.task import Batch, Task, Work
 from transept.lm.corpus import open_corpus, split_text
 from transept.lm.language_model import LanguageModel
 from transept.lm.model import Decoder, Memory, build_model
@@ -32,17 +33,20 @@ class LanguageTask(Task):
     ) -> None:
         """The corpus is `text` if it is given, and otherwise the one that the settings name."""
         s, self.ranks = with_task_defaults(settings), ranks
-        path = locate_data(s) if text is None else None
+        data = s.select(DataConfig)
+        path = locate_data(data, bool(s.resume)) if text is None else None
         if text is None and path is None:
             log.info("No data was given and there is no data/ folder: training on the built-in synthetic sample.")
-        self.label, splits = open_corpus(path, s) if text is None else ("a text given in Python", split_text(text, s))
+        self.label, splits = (
+            open_corpus(path, data) if text is None else ("a text given in Python", split_text(text, data))
+        )
         if "train" not in splits:
             raise UserError(f"{path} has no train.txt. Add one, or give -datapath one file, which is then split.")
         if path and not s.dataset:
             s = replace(s, datapath=str(path.resolve()))
         elif text is not None:
             s = replace(s, datapath=IN_PYTHON, dataset="")
-        self.tokenizers = tokenizers or [text_tokenizer(splits["train"], s)]
+        self.tokenizers = tokenizers or [text_tokenizer(splits["train"], data)]
         self.train, self.valid = (tokenize(splits[name], self.tokenizers[0]) for name in ("train", "valid"))
         counts = f"{len(self.train):,} training and {len(self.valid):,} validation tokens"
         log.info(f"{self.label}: {counts}, and a vocabulary of {len(self.tokenizers[0]):,}.")

@@ -4,9 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transept.core.config import load_settings
 from transept.core.errors import UserError
-from transept.core.session import Run, run_training
+from transept.core.settings.loading import load_settings
+from transept.core.training.setup import Run, run_training
 from transept.lm.task import LanguageTask
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from transept.core.errors import UserError
-from transept.core.log import log
-from transept.core.ranks import Ranks, share_of
+from transept.core.runtime.log import log
+from transept.core.runtime.ranks import Ranks, share_of
 from transept.core.settings import Settings
-from transept.core.task import Batch
+from transept.core.training.task import Batch
 from transept.lm.streams import Stream
 
 WINDOWS_A_LANE = 32  # in evaluation, at least: each lane starts with no memory
@@ -52,9 +52,9 @@ class WindowPlan:
 
     def starts(self, epoch: int, index: int) -> np.ndarray:
         if self._drawn[0] != epoch:
-            chance, count = np.random.default_rng([self.seed, epoch]), len(self) * self.rows
-            offset = chance.integers(self.slack + 1 + (self.windows - count) * self.context * self.lanes)
-            order = np.arange(count) if self.lanes else chance.permutation(self.windows)[:count]
+            rng, count = np.random.default_rng([self.seed, epoch]), len(self) * self.rows
+            offset = rng.integers(self.slack + 1 + (self.windows - count) * self.context * self.lanes)
+            order = np.arange(count) if self.lanes else rng.permutation(self.windows)[:count]
             self._drawn = epoch, offset + self.context * order.reshape(self.rows, -1)
         return self._drawn[1][:, index]
 

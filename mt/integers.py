@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from transept.core.checkpoint import Checkpoint
-from transept.core.inference import write_integers
+from transept.core.checkpoint.format import Checkpoint
+from transept.core.checkpoint.inference import write_integers
 from transept.mt.model import build_model
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from transept.core.attention.state import KeyValueCache, LayerState
-from transept.core.embeddings import Embeddings, token_table
-from transept.core.layers import Stack
-from transept.core.loss import SoftmaxOutput
+from transept.core.data.tokenizers import Tokenizer
+from transept.core.nn.embeddings import Embeddings, token_table
+from transept.core.nn.loss import SoftmaxOutput
 from transept.core.settings import Settings
-from transept.core.task import Model
-from transept.core.tokenizers import Tokenizer
+from transept.core.training.task import Model
+from transept.core.transformer.layers import Stack
 
 
 @dataclass

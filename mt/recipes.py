@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from transept.core.defaults import MODEL_TYPES, with_recipe
-from transept.core.log import log
+from transept.core.runtime.log import log
 from transept.core.settings import Settings
+from transept.core.settings.defaults import MODEL_TYPES, with_recipe
 
 
 class _Tier(NamedTuple):

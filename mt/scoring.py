@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from transept.core.errors import UserError
-from transept.mt.languages import meaning
-from transept.mt.translator import Translator
+from transept.mt.data.languages import meaning
+from transept.mt.decoding.translator import Translator
 
 
 def bleu_metric(language: str, lowercase: bool = False) -> Any:

@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 
 from transept.core.attention.adaptive import span_metrics
-from transept.core.cache import cached_value, digest
-from transept.core.datasets import IN_PYTHON, locate_data
-from transept.core.log import log
-from transept.core.ranks import Ranks, share_of
+from transept.core.data.cache import cached_value, digest
+from transept.core.data.config import DataConfig
+from transept.core.data.datasets import IN_PYTHON, locate_data
+from transept.core.data.tokenizers import Tokenizer
+from transept.core.runtime.log import log
+from transept.core.runtime.ranks import Ranks, share_of
 from transept.core.settings import Settings
-from transept.core.task import Task, Work
-from transept.core.tokenizers import Tokenizer
-from transept.mt.batching import BatchPlan, collate
-from transept.mt.corpus import Corpus, in_memory, no_split, open_corpus
+from transept.core.training.task import Task, Work
+from transept.mt.data.batching import BatchPlan, collate
+from transept.mt.data.corpus import Corpus, in_memory, no_split, open_corpus
+from transept.mt.data.pairs import Pair
+from transept.mt.data.tokenized import corpus_tokenizers, tokenize
+from transept.mt.decoding.translator import Translator
 from transept.mt.model import Transformer, build_model
-from transept.mt.pairs import Pair
 from transept.mt.recipes import with_model_type
 from transept.mt.scoring import corpus_bleu
-from transept.mt.tokenized import corpus_tokenizers, tokenize
-from transept.mt.translator import Translator
 
 VALID_BATCH_TOKENS = 4096
 
@@ -36,14 +37,15 @@ class TranslationTask(Task):
         valid_pairs: Sequence[Pair] | None = None,
     ) -> None:
         """The corpus is `pairs` if they are given, and otherwise the one that the settings name."""
-        path = locate_data(settings) if pairs is None else None
+        data = settings.select(DataConfig)
+        path = locate_data(data, bool(settings.resume)) if pairs is None else None
         sample = pairs is None and path is None
         if sample:
             log.info(
                 "No data was given, and there is no data/: training on the built-in synthetic English-French sample."
             )
         if pairs is None:
-            corpus = open_corpus(path, settings)
+            corpus = open_corpus(path, data)
         else:
             settings = replace(settings, datapath=IN_PYTHON, dataset="")
             valid = None if valid_pairs is None else in_memory(valid_pairs, "valid")
@@ -51,11 +53,11 @@ class TranslationTask(Task):
         if path and not settings.dataset:
             settings = replace(settings, datapath=str(path.resolve()))
             if not corpus.train:
-                raise no_split(path, "train", settings)
+                raise no_split(path, "train", data)
         assert corpus.train and corpus.valid
         self.ranks, self.label = ranks, corpus.label
         self.settings = s = with_model_type(settings, corpus.train.count, ranks.device, sample)
-        self.tokenizers = tokenizers or corpus_tokenizers(corpus.train, s)
+        self.tokenizers = tokenizers or corpus_tokenizers(corpus.train, s.select(DataConfig))
         self.train, self.valid = (
             tokenize(split, self.tokenizers, s.max_length) for split in (corpus.train, corpus.valid)
         )

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from transept.core.config import load_settings
-from transept.core.defaults import MODEL_TYPES, with_recipe
-from transept.core.ranks import Ranks
-from transept.core.run_folder import read_metrics
-from transept.core.session import build_stepper
+from transept.core.checkpoint.run_folder import read_metrics
+from transept.core.runtime.ranks import Ranks
+from transept.core.settings.defaults import MODEL_TYPES, with_recipe
+from transept.core.settings.loading import load_settings
+from transept.core.training.setup import build_stepper
 from transept.mt.task import TranslationTask
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -68,8 +68,8 @@ def jitter(module):
 
 
 def copy_pairs(count, seed=0):
-    chance = random.Random(seed)
-    lines = (" ".join(chance.choices("abcdefgh", k=chance.randint(1, 9))) for _ in range(count))
+    rng = random.Random(seed)
+    lines = (" ".join(rng.choices("abcdefgh", k=rng.randint(1, 9))) for _ in range(count))
     return [(line, line.upper()) for line in lines]
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from helpers import MICRO, ROOT, copy_pairs, flags, write_corpus
 
-from transept.core.config import presets
-from transept.core.options import flag, show
 from transept.core.settings import GROUPS
+from transept.core.settings.loading import presets
+from transept.core.settings.options import flag, show
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 INTRODUCTION = """# Settings
@@ -81,7 +81,9 @@ def test_the_readmes_commands_run(command, monkeypatch):
     """As written, but with a minute corpus for the download and a few steps of a minute model."""
     corpus = write_corpus("corpus", train=copy_pairs(60), valid=copy_pairs(9, seed=1), test=copy_pairs(9, seed=2))
     Path("play.txt").write_text("ROMEO: to be or not to be.\n" * 400)
-    monkeypatch.setattr("transept.core.datasets.fetch", lambda name, task: corpus if task == "mt" else Path("play.txt"))
+    monkeypatch.setattr(
+        "transept.core.data.datasets.fetch", lambda name, task: corpus if task == "mt" else Path("play.txt")
+    )
     listed = list(commands(ROOT / "README.md"))
     assert {"train", "translate", "evaluate", "quantize", "export", "generate"} <= {words[0] for words, _ in listed}
     for words, piped in listed:

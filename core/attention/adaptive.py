@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transept.core.attention.kernels import masked
 from transept.core.attention.memory import MemoryAttention, by_key
 from transept.core.attention.state import LayerState
+from transept.core.nn.step_hooks import StepAware
 from transept.core.settings import Settings
-from transept.core.stepping import StepAware
 
 QUERY_BLOCK = 64  # queries go in blocks of at least this many, each against the keys that it can reach
 

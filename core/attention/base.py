@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from transept.core.attention.rotary import Rotary
 from transept.core.attention.state import LayerState
-from transept.core.dropout import Dropout
-from transept.core.linear import Linear
-from transept.core.settings import ROTARY, Settings
+from transept.core.nn.dropout import Dropout
+from transept.core.nn.linear import Linear
+from transept.core.settings import Settings
+from transept.core.settings.model import ROTARY
 
 
 def split_heads(x: Tensor, heads: int, d_head: int) -> tuple[Tensor, ...]:

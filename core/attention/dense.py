@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from transept.core.attention.base import Attention, join_heads, split_heads
 from transept.core.attention.kernels import attend, key_mask
 from transept.core.attention.state import LayerState
-from transept.core.dropout import Dropout
-from transept.core.linear import Linear
-from transept.core.native.attention import short_attention, suits
+from transept.core.nn.dropout import Dropout
+from transept.core.nn.linear import Linear
+from transept.core.nn.native.attention import short_attention, suits
 from transept.core.settings import Settings
 
 

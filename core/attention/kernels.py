@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from transept.core.dropout import dropout
+from transept.core.nn.dropout import dropout
 
 # On a CPU, plain batched products beat the fused kernel up to this many keys.
 SHORT = 64

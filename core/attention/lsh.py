@@ -13,9 +13,9 @@ from torch.nn.functional import normalize, pad
 from transept.core.attention.base import Attention, split_heads
 from transept.core.attention.kernels import masked, merge, partial_attention
 from transept.core.attention.state import LayerState
-from transept.core.linear import Linear
+from transept.core.nn.linear import Linear
+from transept.core.nn.step_hooks import StepAware
 from transept.core.settings import Settings
-from transept.core.stepping import StepAware
 
 _PROJECTIONS_AT_ONCE = 1 << 22
 _SCORES_AT_ONCE = 1 << 21  # on a CPU, heads go in groups whose scores stay in the cache

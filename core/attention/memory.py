@@ -6,7 +6,7 @@ from torch import Tensor
 from transept.core.attention.base import Attention, split_heads
 from transept.core.attention.kernels import distances, key_mask
 from transept.core.attention.state import LayerState
-from transept.core.linear import Linear
+from transept.core.nn.linear import Linear
 
 
 class MemoryAttention(Attention):

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transept.core.attention.kernels import attend, masked
 from transept.core.attention.memory import MemoryAttention, by_key
 from transept.core.attention.state import LayerState
-from transept.core.embeddings import sinusoids
-from transept.core.linear import Linear
+from transept.core.nn.embeddings import sinusoids
+from transept.core.nn.linear import Linear
 from transept.core.settings import Settings
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from transept.core.embeddings import SinusoidalPositions
+from transept.core.nn.embeddings import SinusoidalPositions
 
 # With this score at the peak, about two thirds of an aimed head's weight falls within one token of it.
 PEAK_SCORE = 11

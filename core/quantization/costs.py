@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from transept.core.files import replacing
+from transept.core.runtime.files import replacing
 from transept.profiling.display import Table
 
 _COLUMNS = {

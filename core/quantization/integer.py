@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from transept.core.linear import product
+from transept.core.nn.linear import product
 from transept.core.quantization.kernels import Kernel
 from transept.core.quantization.scheme import Scheme, fake_quantize, largest, to_levels, weight_ranges
 

@@ -1,0 +1,1 @@
+"""The checkpoint format, the run's folder, and loading a model for inference."""

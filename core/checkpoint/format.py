@@ -1,0 +1,160 @@
+"""A model in one self-contained file. docs/checkpoints.md gives the format."""
+
+import pickle
+import warnings
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from transept.core.data.tokenizers import Tokenizer, restore_tokenizer
+from transept.core.errors import UserError
+from transept.core.quantization.scheme import Scheme
+from transept.core.runtime.files import replacing
+from transept.core.settings import Settings
+from transept.core.settings.options import camel
+
+FORMAT_VERSION = 1
+BEST, LAST = "best.chkpt", "last.chkpt"
+_SCHEME_KEYS = [camel(spec.name) for spec in fields(Scheme)]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: Settings
+    tokenizers: list[Tokenizer]
+    weights: dict[str, Tensor]
+    validation_loss: float | None = None
+    training: dict[str, Any] | None = None  # all else that -resume needs
+    quantization: dict[str, Any] | None = None  # how the weights are stored, if as integers
+
+    def save(self, path: Path) -> None:
+        content = {
+            "formatVersion": FORMAT_VERSION,
+            "stateDict": _on_cpu(self.weights),
+            "setting": self.settings.stored(),
+            "validationLoss": self.validation_loss,
+            "tokenizers": [tokenizer.state for tokenizer in self.tokenizers],
+            "training": tree_map_only(Tensor, Tensor.cpu, self.training),
+            "quantization": self.quantization,
+        }
+        with replacing(path) as file:
+            try:
+                torch.save(content, file)
+            except RuntimeError as error:  # PyTorch hides a full disk behind an error of its own
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+    @classmethod
+    def load(cls, model: str | Path, task: str | None = None) -> "Checkpoint":
+        """Open a checkpoint, or the best one of a run's folder. Nothing in the file is executed."""
+        path = checkpoint_path(model)
+        content = _read(path)
+        if not isinstance(content, dict) or not isinstance(content.get("formatVersion"), int):
+            raise UserError(f"{path} is not a Transept checkpoint.")
+        if content["formatVersion"] > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format {content['formatVersion']}, newer than this version's. Upgrade Transept."
+            )
+        try:
+            states = content["tokenizers"]
+            tokenizers = [restore_tokenizer(states[0])]
+            tokenizers += [tokenizers[0] if state == states[0] else restore_tokenizer(state) for state in states[1:]]
+            stored = (content[key] for key in ("stateDict", "validationLoss", "training", "quantization"))
+            checkpoint = cls(Settings.from_stored(content["setting"]), tokenizers, *stored)
+            checkpoint._check()
+        except UserError:
+            raise
+        except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+            raise UserError(f"{path} is damaged: {error!r}.") from None
+        if task and checkpoint.settings.task != task:
+            kinds = {"mt": "a translation model", "lm": "a language model"}
+            raise UserError(f"{path} is {kinds[checkpoint.settings.task]}, but this needs {kinds[task]}.")
+        return checkpoint
+
+    def _check(self) -> None:
+        s, scheme = self.settings, self.quantization
+        sound = {
+            "stateDict": all(isinstance(weight, Tensor) for weight in self.weights.values()),
+            "setting": s.d_model and s.heads and s.d_head,
+            "tokenizers": len(self.tokenizers) == (2 if s.task == "mt" else 1),
+            "quantization": scheme is None or all(isinstance(scheme[key], int) for key in _SCHEME_KEYS),
+        }
+        if faults := [key for key, whole in sound.items() if not whole]:
+            raise ValueError(faults[0])
+
+
+def checkpoint_path(model: str | Path) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        found = [path / name for name in (BEST, LAST) if (path / name).is_file()]
+        if not found:
+            raise UserError(f"{path} holds no {BEST}. Name a run's folder or a checkpoint file.")
+        return found[0]
+    if not path.is_file():
+        raise UserError(f"There is no model at {path}. Name a run's folder or a checkpoint file.")
+    return path
+
+
+def load_weights(model: torch.nn.Module, weights: dict[str, Tensor]) -> None:
+    try:
+        model.load_state_dict(weights)
+    except (RuntimeError, TypeError) as error:
+        raise UserError(f"The checkpoint's weights do not fit its settings: {str(error)[:400]}") from None
+
+
+def average(models: Sequence[str | Path]) -> Checkpoint:
+    """The mean of checkpoints of one model. A run's folder stands for those that -keepLast or -saveMode all kept."""
+    paths: list[Path] = []
+    for model in map(Path, models):
+        kept = sorted(model.glob("step*.chkpt")) or sorted(model.glob("epoch*.chkpt"))
+        paths += kept or [checkpoint_path(model)]
+    if len(paths) < 2:
+        raise UserError("Averaging needs two checkpoints or more. Name several, or train with -keepLast.")
+    first = Checkpoint.load(paths[0])
+    sums = {name: torch.zeros_like(weight, dtype=torch.float64) for name, weight in first.weights.items()}
+    for path in paths:
+        other = Checkpoint.load(path)
+        if other.quantization:
+            raise UserError(f"{path} is stored as integers. Average the float checkpoints, then quantize.")
+        if _signature(other) != _signature(first):
+            raise UserError(f"{path} and {paths[0]} differ in shape or vocabulary, so they cannot be averaged.")
+        for name, weight in other.weights.items():
+            sums[name] += weight
+    # Tied weights go on sharing their storage.
+    means = {w.data_ptr(): (sums[name] / len(paths)).to(w.dtype) for name, w in first.weights.items()}
+    weights = {name: means[weight.data_ptr()] for name, weight in first.weights.items()}
+    return replace(first, weights=weights, validation_loss=None, training=None)
+
+
+def _signature(checkpoint: Checkpoint) -> Any:
+    shapes = {name: weight.shape for name, weight in checkpoint.weights.items()}
+    return shapes, checkpoint.settings.heads, [tokenizer.pieces for tokenizer in checkpoint.tokenizers]
+
+
+def _on_cpu(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies that stay tied, and so are stored once."""
+    copies: dict[tuple[int, torch.Size], Tensor] = {}
+    for weight in weights.values():
+        if (weight.data_ptr(), weight.shape) not in copies:
+            copies[weight.data_ptr(), weight.shape] = weight.detach().cpu()
+    return {name: copies[weight.data_ptr(), weight.shape] for name, weight in weights.items()}
+
+
+def _read(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load itself never looks at the checksums
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} holds code or objects, not only tensors and plain data. It was not opened.") from None
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except Exception:  # a damaged archive can fail in any way
+        raise UserError(f"{path} is truncated, damaged, or not a checkpoint. Try another copy.") from None

@@ -1,0 +1,150 @@
+"""A checkpoint as a model that is ready to run, in the arithmetic asked for."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from transept.core.checkpoint.format import Checkpoint, load_weights
+from transept.core.checkpoint.integers import as_integers, check_fit, float_weights, integer_weights, own_scheme
+from transept.core.data.tokenizers import Tokenizer
+from transept.core.errors import UserError
+from transept.core.nn.linear import PackedLinear
+from transept.core.quantization.aware import is_range
+from transept.core.quantization.integer import HalfLinear, IntegerEmbedding, IntegerLinear
+from transept.core.quantization.kernels import Kernel, Simulated, choose_kernel
+from transept.core.quantization.scheme import Scheme, feeds_softmax, swap_modules
+from transept.core.runtime.machine import choose_devices, computes_in
+from transept.core.settings import Settings
+
+M = TypeVar("M", bound=nn.Module)
+Builder = Callable[[Settings, list[Tokenizer]], M]
+MODES = ("full", "half", "int8", "custom")
+
+
+class Unfilled(TorchFunctionMode):
+    """Skips random initialisation, which would cost time, touch memory and advance the user's generator."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("normal_", "uniform_"):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+def skeleton(checkpoint: Checkpoint, build: Builder[M]) -> M:
+    with Unfilled():
+        model = build(checkpoint.settings, checkpoint.tokenizers).eval().requires_grad_(False)
+    check_fit(checkpoint, model)
+    return model
+
+
+def plain_model(checkpoint: Checkpoint, build: Builder[M]) -> M:
+    """The model on the CPU, with ordinary layers and fp32 weights."""
+    model = skeleton(checkpoint, build)
+    load_weights(model, {name: w for name, w in float_weights(checkpoint, model).items() if not is_range(name)})
+    return model
+
+
+def scheme_for(
+    checkpoint: Checkpoint, mode: str | None, weight_bits: int | None, activation_bits: int | None
+) -> Scheme | None:
+    """The integer scheme that a mode means for this model; None if it means floats."""
+    if mode is not None and mode not in MODES:
+        raise UserError(f"-mode is one of {', '.join(MODES)}, not {mode!r}.")
+    widths = {
+        name: bits
+        for name, bits in (("weight_bits", weight_bits), ("activation_bits", activation_bits))
+        if bits is not None
+    }
+    if widths and mode != "custom":
+        raise UserError("-weightBits and -activationBits need -mode custom.")
+    own = own_scheme(checkpoint)
+    if mode in (None, "full", "half"):
+        return None if mode else own
+    own = own or Scheme()
+    if mode == "int8":
+        return replace(own, weight_bits=min(8, own.weight_bits), activation_bits=min(8, own.activation_bits))
+    return replace(
+        own,
+        weight_bits=widths.get("weight_bits", own.weight_bits),
+        activation_bits=widths.get("activation_bits", own.activation_bits),
+    )
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    build: Builder[M],
+    mode: str | None = None,
+    device: str | None = None,
+    weight_bits: int | None = None,
+    activation_bits: int | None = None,
+) -> tuple[M, str]:
+    """The model, and a description of the arithmetic that it really uses."""
+    target = choose_devices([] if device is None else [device])[0]
+    scheme = scheme_for(checkpoint, mode, weight_bits, activation_bits)
+    if scheme is None:
+        model = plain_model(checkpoint, build).to(target)
+        return model, _make_half(model, target) if mode == "half" else _make_full(model)
+    model = skeleton(checkpoint, build)
+    kernel, bits = choose_kernel(target, scheme.weight_bits, scheme.activation_bits)
+    running = replace(scheme, activation_bits=bits)
+    _make_integer(model, checkpoint, running, kernel, target)
+    description = f"{running}, " + ("simulated" if kernel is Simulated else f"on an integer kernel ({kernel.name})")
+    if running != scheme:
+        description += ", which saturates at 8-bit activations on this CPU (-activationBits 7 trains for that)"
+    return model, description
+
+
+def write_integers(
+    checkpoint: Checkpoint, build: Builder[M], output: str | Path, weight_bits: int | None, activation_bits: int | None
+) -> None:
+    """Store the model as integers: by default int8, or at the widths that it was trained for."""
+    scheme = scheme_for(checkpoint, "custom", weight_bits, activation_bits)
+    assert scheme is not None
+    as_integers(checkpoint, skeleton(checkpoint, build), scheme).save(Path(output))
+
+
+def _make_full(model: nn.Module) -> str:
+    swap_modules(model, lambda _, module: PackedLinear(module) if PackedLinear.pays_for(module) else None)
+    return "fp32"
+
+
+def _make_half(model: nn.Module, device: torch.device) -> str:
+    native = next((dtype for dtype in (torch.float16, torch.bfloat16) if computes_in(dtype, device)), None)
+    dtype = native or torch.float16
+    swap_modules(model, lambda _, m: HalfLinear(m, dtype, simulated=not native) if isinstance(m, nn.Linear) else None)
+    return {
+        torch.float16: "fp16",
+        torch.bfloat16: "bf16",
+        None: "fp16, simulated: this device has no 16-bit arithmetic",
+    }[native]
+
+
+def _make_integer(
+    model: nn.Module, checkpoint: Checkpoint, scheme: Scheme, kernel: type[Kernel], device: torch.device
+) -> None:
+    integers = integer_weights(checkpoint, model, scheme)
+    moved = {id(tensor): tensor.to(device) for pair in integers.values() for tensor in pair}
+
+    def stored(name: str) -> Tensor | None:
+        return checkpoint.weights[name].to(device) if name in checkpoint.weights else None
+
+    def replacement(name: str, module: nn.Module) -> nn.Module | None:
+        if f"{name}.weight" not in integers:
+            return None
+        levels, ranges = (moved[id(tensor)] for tensor in integers[f"{name}.weight"])
+        if isinstance(module, nn.Embedding):
+            return IntegerEmbedding((levels, ranges), scheme.weight_bits)
+        inputs, outputs = (
+            r if (r := stored(f"{name}.{side}_quantizer.range")) else None for side in ("input", "output")
+        )
+        own = replace(scheme, requantize_outputs=False) if feeds_softmax(name) else scheme
+        return IntegerLinear((levels, ranges), stored(f"{name}.bias"), (inputs, outputs), own, kernel)
+
+    swap_modules(model, replacement)
+    load_weights(model, {name: checkpoint.weights[name] for name in model.state_dict()})
+    model.to(device)

@@ -1,0 +1,99 @@
+"""A checkpoint's weights as integers: making them, packing them, and reading them back."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from transept.core.checkpoint.format import Checkpoint
+from transept.core.errors import UserError
+from transept.core.quantization.integer import quantize_weight
+from transept.core.quantization.scheme import Scheme, largest
+from transept.core.settings.options import camel
+
+PACKED_BITS = 4
+
+
+def pack(levels: Tensor, bits: int) -> Tensor:
+    """Each integer plus 2^(bits-1), in `bits` bits, lowest bit first, as a flat run of bytes."""
+    unsigned = (levels.numpy().reshape(-1, 1) + (1 << (bits - 1))).astype(np.uint8)
+    return torch.from_numpy(np.packbits(np.unpackbits(unsigned, 1, bits, "little"), bitorder="little"))
+
+
+def unpack(packed: Tensor, bits: int, shape: torch.Size) -> Tensor:
+    spread = np.unpackbits(packed.numpy(), None, shape.numel() * bits, "little").reshape(-1, bits)
+    return torch.from_numpy(np.packbits(spread, 1, "little").astype(np.int8) - (1 << (bits - 1))).view(shape)
+
+
+def own_scheme(checkpoint: Checkpoint) -> Scheme | None:
+    """The scheme in which the model is stored, or else for which it was trained."""
+    if checkpoint.quantization:
+        return Scheme(**{name: checkpoint.quantization[camel(name)] for name in asdict(Scheme())})
+    return Scheme.of(checkpoint.settings) if checkpoint.settings.train_mode == "manmp" else None
+
+
+def matrices(model: nn.Module) -> Iterator[tuple[str, torch.Size]]:
+    """The name and shape of each weight that quantization applies to."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, nn.Linear | nn.Embedding):
+            yield f"{name}.weight", module.weight.shape
+
+
+def check_fit(checkpoint: Checkpoint, model: nn.Module) -> None:
+    """Refuses a checkpoint that lacks one of the model's tensors, or holds it in another shape."""
+    wanted = {name: [tensor.shape] for name, tensor in model.state_dict().items()}
+    if checkpoint.quantization:
+        bits = checkpoint.quantization["weightBits"]
+        for name, shape in matrices(model):
+            wanted[name] = [torch.Size([-(-shape.numel() * bits // 8)]) if bits <= PACKED_BITS else shape]
+            wanted[f"{name}_range"] = [torch.Size([rows, 1]) for rows in (shape[0], 1)]
+    for name, shapes in wanted.items():
+        if name not in checkpoint.weights or checkpoint.weights[name].shape not in shapes:
+            raise UserError(
+                f"The checkpoint's weights do not fit its settings: {name} is missing or has another shape."
+            )
+
+
+def float_weights(checkpoint: Checkpoint, model: nn.Module) -> dict[str, Tensor]:
+    weights, scheme = dict(checkpoint.weights), own_scheme(checkpoint)
+    if checkpoint.quantization and scheme:
+        for name, (levels, ranges) in integer_weights(checkpoint, model, scheme).items():
+            weights[name] = levels / largest(scheme.weight_bits) * ranges
+            del weights[f"{name}_range"]
+    return weights
+
+
+def integer_weights(checkpoint: Checkpoint, model: nn.Module, scheme: Scheme) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each matrix's integers and ranges, under `scheme`. Tied matrices stay tied."""
+    stored = own_scheme(checkpoint) if checkpoint.quantization else None
+    converted: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def convert(name: str, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        weight = checkpoint.weights[name]
+        if stored is None:
+            return quantize_weight(weight, scheme)
+        levels = unpack(weight, stored.weight_bits, shape) if stored.weight_bits <= PACKED_BITS else weight
+        ranges = checkpoint.weights[f"{name}_range"]
+        if (stored.weight_bits, stored.per_row) == (scheme.weight_bits, scheme.per_row):
+            return levels, ranges
+        return quantize_weight(levels / largest(stored.weight_bits) * ranges, scheme)
+
+    addresses = {name: checkpoint.weights[name].data_ptr() for name, _ in matrices(model)}
+    for name, shape in matrices(model):
+        if addresses[name] not in converted:
+            converted[addresses[name]] = convert(name, shape)
+    return {name: converted[address] for name, address in addresses.items()}
+
+
+def as_integers(checkpoint: Checkpoint, model: nn.Module, scheme: Scheme) -> Checkpoint:
+    """The checkpoint with its matrices stored as integers. `model` gives only their names and shapes."""
+    weights, packed = dict(checkpoint.weights), {}
+    integers = integer_weights(checkpoint, model, scheme)
+    for name, (levels, ranges) in integers.items():
+        if id(levels) not in packed:
+            packed[id(levels)] = pack(levels, scheme.weight_bits) if scheme.weight_bits <= PACKED_BITS else levels
+        weights[name], weights[f"{name}_range"] = packed[id(levels)], ranges
+    quantization = {camel(name): value for name, value in asdict(scheme).items()}
+    return replace(checkpoint, weights=weights, training=None, quantization=quantization)

@@ -1,0 +1,1 @@
+"""Text, tokenizers, languages, the cache and downloads."""

@@ -1,0 +1,10 @@
+"""What the readers and tokenizers are given of a run's settings."""
+
+from dataclasses import dataclass
+
+from transept.core.settings.data import DataSettings
+
+
+@dataclass(frozen=True)
+class DataConfig(DataSettings):
+    seed: int = 1  # chooses the held-out pairs

@@ -1,0 +1,173 @@
+"""Text to token numbers and back. A tokenizer's `state` is plain data, which a checkpoint holds."""
+
+import base64
+import io
+import os
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+
+from transept.core.data.words import join_words, split_words
+from transept.core.errors import UserError, suggest
+
+SPECIALS = ("<unk>", "<blank>", "<s>", "</s>")
+UNK, BLANK, BOS, EOS = range(4)
+KINDS = ("subword", "word", "char", "byte", "space")
+
+# SentencePiece writes spaces as U+2581, so a real one travels as a noncharacter.
+_SPACE_MARK, _STAND_IN = "\u2581", "\ufdd0"
+
+
+class Tokenizer(ABC):
+    pieces: list[str]
+    state: dict[str, Any]
+    # All other code asks the tokenizer for these, so that one from another tool can number them its own way.
+    unk_id, pad_id, bos_id, eos_id = UNK, BLANK, BOS, EOS
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    @property
+    def kind(self) -> str:
+        return self.state["kind"]
+
+    @abstractmethod
+    def encode(self, lines: Sequence[str]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+
+class SubwordTokenizer(Tokenizer):
+    """A SentencePiece model, renumbered if its special tokens are not where ours are."""
+
+    def __init__(self, model: bytes) -> None:
+        self.state = {"kind": "subword", "model": base64.b64encode(model).decode()}
+        self.model = model
+        self._processor = processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        ordinary = [i for i in range(len(processor)) if not (processor.is_control(i) or processor.is_unknown(i))]
+        self.pieces = [*SPECIALS, *processor.id_to_piece(ordinary)]
+        self._theirs = [processor.unk_id()] * len(SPECIALS) + ordinary
+        self._ours = {theirs: ours for ours, theirs in enumerate(ordinary, len(SPECIALS))}
+        self._renumbered = processor.unk_id() != UNK or any(a != b for a, b in self._ours.items())
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        escaped = [line.replace(_SPACE_MARK, _STAND_IN) for line in lines]
+        encoded = self._processor.encode(escaped, num_threads=min(os.cpu_count() or 1, 1 + len(lines) // 256))
+        return [[self._ours.get(i, UNK) for i in row] for row in encoded] if self._renumbered else encoded
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        theirs = [self._theirs[token] for token in tokens if token not in (BLANK, BOS, EOS)]
+        return self._processor.decode(theirs).replace(_STAND_IN, _SPACE_MARK) if theirs else ""
+
+
+class VocabularyTokenizer(Tokenizer):
+    """Words, characters or space-separated tokens, looked up in a list ordered by frequency."""
+
+    def __init__(self, kind: str, pieces: Sequence[str], language: str) -> None:
+        self.pieces, self.language = list(pieces), language
+        self.state = {"kind": kind, "pieces": self.pieces, "language": language}
+        # A text's own "</s>" is an unknown word, not a marker.
+        self._numbers = {piece: i for i, piece in enumerate(self.pieces) if i >= len(SPECIALS)}
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        number = self._numbers.get
+        return [[number(unit, UNK) for unit in _units(self.kind, line, self.language)] for line in lines]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        units = [self.pieces[token] for token in tokens if token not in (BLANK, BOS, EOS)]
+        if self.kind == "word":
+            return join_words(units, self.language)
+        return ("" if self.kind == "char" else " ").join(units)
+
+
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes, after `reserved` special tokens."""
+
+    def __init__(self, reserved: int) -> None:
+        self.reserved = reserved
+        self.state = {"kind": "byte", "reserved": reserved}
+        self.pieces = [*SPECIALS[:reserved], *(f"<0x{byte:02X}>" for byte in range(256))]
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        return [[byte + self.reserved for byte in line.encode()] for line in lines]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(token - self.reserved for token in tokens if token >= self.reserved).decode(errors="replace")
+
+
+def restore_tokenizer(state: dict[str, Any]) -> Tokenizer:
+    if state["kind"] == "subword":
+        return SubwordTokenizer(base64.b64decode(state["model"]))
+    if state["kind"] == "byte":
+        return ByteTokenizer(state["reserved"])
+    return VocabularyTokenizer(state["kind"], state["pieces"], state["language"])
+
+
+def read_tokenizer(path: str) -> Tokenizer:
+    """The user's own SentencePiece model."""
+    if not Path(path).is_file():
+        raise UserError(f"-tokenizer {path} is neither a file nor one of {', '.join(KINDS)}.{suggest(path, KINDS)}")
+    try:
+        tokenizer = SubwordTokenizer(Path(path).read_bytes())
+        tokenizer.encode(["a"])
+    except (RuntimeError, ValueError):
+        raise UserError(f"-tokenizer {path} is not a SentencePiece model.") from None
+    return tokenizer
+
+
+def learn_tokenizers(kind: str, texts: Sequence[tuple[str, Iterable[str]]], size: int) -> list[Tokenizer]:
+    """One tokenizer for each (language, lines) of `texts`, all with one vocabulary of at most `size`."""
+    if kind == "subword":
+        return [_learn_subwords([line for _, lines in texts for line in lines], size)] * len(texts)
+    if 0 < size <= len(SPECIALS):
+        raise UserError(f"-vocabSize {size} leaves no room beside the {len(SPECIALS)} special tokens. Raise it.")
+    counts: Counter[str] = Counter()
+    for language, lines in texts:
+        for line in lines:
+            counts.update(_units(kind, line, language))
+    by_frequency = sorted(counts.keys() - SPECIALS, key=lambda unit: (-counts[unit], unit))
+    pieces = [*SPECIALS, *by_frequency][: size or None]
+    return [VocabularyTokenizer(kind, pieces, language) for language, _ in texts]
+
+
+def _units(kind: str, line: str, language: str) -> Sequence[str]:
+    if kind == "word":
+        return split_words(line, language)
+    return line if kind == "char" else line.split()
+
+
+def _learn_subwords(lines: list[str], size: int) -> SubwordTokenizer:
+    model = io.BytesIO()
+    alphabet = set().union(*lines[:100_000])
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            # Bytes spell what the vocabulary lacks, and any text comes back as it was, but for extra spaces.
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            character_coverage=1.0 if len(alphabet) < size // 8 else 0.9995,
+            max_sentence_length=1 << 16,
+            unk_id=UNK,
+            pad_id=BLANK,
+            bos_id=BOS,
+            eos_id=EOS,
+            pad_piece=SPECIALS[BLANK],
+            unk_surface=SPECIALS[UNK],
+            num_threads=8,  # fixed, as it is written into the model, which must be the same on every machine
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        needed = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
+        reason = f"this text needs a -vocabSize of {needed[1]} or more" if needed else str(error)
+        raise UserError(f"Cannot learn {size} subwords: {reason}.") from None
+    return SubwordTokenizer(model.getvalue())

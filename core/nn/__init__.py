@@ -1,0 +1,1 @@
+"""Linear layers, dropout, embeddings and losses, with their kernels."""

@@ -1,0 +1,143 @@
+"""The output projection and its loss, computed together in chunks so that the full logits never exist."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from transept.core.nn.linear import Linear, product, weight_gradient
+from transept.core.nn.native.library import call, runs_natively
+
+
+def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    """A CPU wants the logits in its cache; a GPU wants few, large launches."""
+    return 512 if device.type == "cpu" else min(4096, max(512, (1 << 27) // vocabulary))
+
+
+def _plain_chunk(
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The summed loss, less the mean logit's share; its gradient at the logits; and at the bias.
+
+    Rows of `x` past the targets are padding.
+    """
+    count, exact = len(targets), torch.promote_types(x.dtype, torch.float32)
+    logits, wanted = product(x, weight, bias), (torch.arange(count, device=x.device), targets)
+    grad = logits.softmax(-1)
+    # The largest probability never underflows, so it gives the log-sum-exp in any precision.
+    log_sum = logits.amax(-1).to(exact) - grad.amax(-1).to(exact).log()
+    loss = (log_sum[:count] - (1 - smoothing) * logits[wanted].to(exact)).sum()
+    grad[wanted] -= 1 - smoothing
+    if smoothing:
+        grad -= smoothing / len(weight)
+    grad[count:].zero_()
+    return loss, grad, None if bias is None else grad.sum(0)
+
+
+def _fused_chunk(
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The same, in one pass over the logits."""
+    count, words, threads = len(targets), len(weight), torch.get_num_threads()
+    if targets.min() < 0 or targets.max() >= words:
+        raise IndexError(f"A target lies outside the vocabulary of {words}.")
+    grad, losses, grad_bias = product(x, weight), x.new_empty(count), x.new_zeros(threads, words)
+    bias, targets = x.new_zeros(words) if bias is None else bias.contiguous(), targets.long().contiguous()
+    call("cross_entropy", threads, count, words, float(smoothing), grad, bias, targets, losses, grad_bias)
+    grad[count:].zero_()
+    return losses.sum(), grad, grad_bias.sum(0)
+
+
+class _ProjectedCrossEntropy(torch.autograd.Function):
+    """Takes the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        smoothing: float,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        vocabulary, exact = len(weight), weight.dtype
+        low_weight, low_bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        grad_bias = None if bias is None else torch.zeros_like(bias)
+        # Smoothing's share of the loss needs only the mean logit, which is linear in the hidden states.
+        total = -smoothing * (hidden.sum(0, dtype=exact) @ weight.mean(0))
+        if bias is not None:
+            total -= smoothing * len(hidden) * bias.mean()
+        rows = chunk_rows(vocabulary, hidden.device)
+        for start in range(0, len(hidden), rows):
+            x = hidden[start : start + rows].to(dtype)
+            count = len(x)
+            if x.is_cpu:  # few shapes, for the reason that `padded_rows` gives
+                x = pad(x, (0, 0, 0, -count % 32))
+            chunk = _fused_chunk if runs_natively(x) else _plain_chunk
+            loss, grad, column_sums = chunk(x, low_weight, low_bias, targets[start : start + rows], smoothing)
+            total += loss
+            grad_hidden[start : start + rows] = product(grad, low_weight.t())[:count]
+            grad_weight += weight_gradient(grad, x)
+            if grad_bias is not None and column_sums is not None:
+                grad_bias += column_sums
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None, None
+
+
+def projected_cross_entropy(projection: Linear, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """The summed, label-smoothed cross-entropy of projection(hidden [tokens, width]) with targets [tokens]."""
+    hidden, weight, bias = projection.operands(hidden)
+    kind = hidden.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return _ProjectedCrossEntropy.apply(hidden, weight, bias, targets, smoothing, weight.dtype)
+    with torch.autocast(kind, enabled=False):
+        return _ProjectedCrossEntropy.apply(hidden, weight, bias, targets, smoothing, torch.get_autocast_dtype(kind))
+
+
+class Output(nn.Module):
+    """Hidden states [tokens, d_model] to a distribution over the vocabulary."""
+
+    vocabulary: int
+
+    def loss(self, hidden: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        """The training loss, summed over the tokens."""
+        raise NotImplementedError
+
+    def log_probs(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary]"""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's negative log-likelihood, and whether it was the likeliest."""
+        rows = chunk_rows(self.vocabulary, hidden.device)
+        losses, hits = [], []
+        for x, wanted in zip(hidden.split(rows), targets.split(rows)):
+            log_probs = self.log_probs(x)
+            chosen = log_probs.gather(1, wanted[:, None])[:, 0]
+            losses.append(-chosen)
+            hits.append(chosen >= log_probs.amax(-1))
+        return torch.cat(losses), torch.cat(hits)
+
+
+class SoftmaxOutput(Output):
+    def __init__(self, d_model: int, vocabulary: int, bias: bool, tied: nn.Embedding | None) -> None:
+        super().__init__()
+        self.vocabulary = vocabulary
+        self.projection = Linear(d_model, vocabulary, bias)
+        if tied is not None:
+            self.projection.weight = tied.weight
+
+    def loss(self, hidden: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        return projected_cross_entropy(self.projection, hidden, targets, smoothing)
+
+    def log_probs(self, hidden: Tensor) -> Tensor:
+        logits = self.projection(hidden)
+        return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))

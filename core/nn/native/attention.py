@@ -1,0 +1,90 @@
+"""Dense attention for short sequences, from the projections' output to the joined heads in one kernel."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transept.core.nn.dropout import pooled_mask
+from transept.core.nn.native.library import call, runs_natively
+from transept.profiling.flops import count_flops
+
+LONGEST = 128  # tokens, and also a head's width: the kernel keeps a head on its stack
+
+
+def suits(x: Tensor, source: Tensor, heads: int, d_head: int) -> bool:
+    """Whether `short_attention` can attend from x to source, each [batch, length, d_model]."""
+    if not runs_natively(x) or d_head % 16 or len(x) != len(source):
+        return False
+    return max(x.shape[1], source.shape[1], d_head) <= LONGEST and 0 < len(x) * heads * source.shape[1] < 1 << 17
+
+
+@dataclass(frozen=True)
+class _Options:
+    heads: int
+    causal: bool
+    keep: Tensor | None
+    waves: tuple[Tensor, Tensor] | None
+    dropout: Tensor | None
+
+
+def short_attention(
+    projections: list[Tensor],
+    heads: int,
+    keep: Tensor | None,
+    p: float,
+    causal: bool = False,
+    waves: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """[batch, queries, inner], from [batch, length, 3 · inner], or from queries and [batch, keys, 2 · inner].
+
+    `keep` is [batch, keys], `p` the dropout, and `waves` what `Rotary.tables` gives.
+    """
+    (batch, queries, _), keys = projections[0].shape, projections[-1].shape[1]
+    dropout = pooled_mask(batch * heads * keys, queries, p, torch.float32) if p else None
+    options = _Options(heads, causal, None if keep is None else keep.expand(batch, keys).contiguous(), waves, dropout)
+    return _ShortAttention.apply(options, *(x.float().contiguous() for x in projections))
+
+
+class _ShortAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: _Options, *projections: Tensor) -> Tensor:
+        ctx.options = options
+        ctx.save_for_backward(*projections)
+        problem, output = _describe(options, projections), projections[0].new_empty(_split(projections)[0].shape)
+        call("attention", problem, output)
+        count_flops(4 * output.numel() * problem.keys)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        projections = [x.contiguous() for x in ctx.saved_tensors]
+        problem, grads = _describe(ctx.options, projections), [torch.empty_like(x) for x in projections]
+        call("attention_backward", problem, grad.contiguous(), *_split(grads))
+        count_flops(8 * grad.numel() * problem.keys)
+        return None, *grads
+
+
+def _split(projections: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return projections[0].chunk(3, 2) if len(projections) == 1 else (projections[0], *projections[1].chunk(2, 2))
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("threads", "batch", "heads", "width", "queries", "keys", "causal")),
+        *((name, ctypes.c_int64) for name in ("q_stride", "kv_stride", "dropout_stride")),
+        *((name, ctypes.c_void_p) for name in ("q", "k", "v", "keep", "sin", "cos", "dropout")),
+    )
+
+
+def _describe(o: _Options, projections: Sequence[Tensor]) -> _Problem:
+    q, k, v = _split(projections)
+    batch, queries, inner = q.shape
+    sizes = torch.get_num_threads(), batch, o.heads, inner // o.heads, queries, k.shape[1], o.causal
+    strides = projections[0].shape[2], projections[-1].shape[2], 0 if o.dropout is None else o.dropout.stride(0)
+    tensors = q, k, v, o.keep, *(o.waves or (None, None)), o.dropout
+    addresses = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
+    return _Problem(*sizes, *strides, *addresses)

@@ -1,0 +1,65 @@
+"""Compiles the kernels on first use, keeps them in the cache, and calls them."""
+
+import ctypes
+import functools
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transept.core.data.cache import cached_folder, digest, file_digest
+from transept.core.errors import UserError
+from transept.core.runtime.log import log
+
+_FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-mavx2", "-mfma"]
+_FLAGS_FOR = {"AVX2": [], "AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]}
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """The kernels, if this machine can have them."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    # On Linux, gcc's OpenMP is PyTorch's own, so the two share their threads.
+    suitable = platform.system() == "Linux" and capability in _FLAGS_FOR and shutil.which("gcc")
+    if not suitable or os.environ.get("TRANSEPT_NATIVE") == "0":
+        return None
+    try:
+        return build(capability)
+    except (OSError, UserError, subprocess.CalledProcessError) as error:
+        cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[0]
+        log.warning(f"The fused CPU kernels could not be built, so the slower plain ones will run: {cause}")
+        return None
+
+
+def build(capability: str) -> ctypes.CDLL:
+    flags, files = _FLAGS + _FLAGS_FOR[capability], sorted(Path(__file__).parent.glob("*.[ch]"))
+
+    def run_compiler(folder: Path) -> None:
+        command = ["gcc", *flags, *(str(file) for file in files if file.suffix == ".c"), "-lm", "-o", "kernels.so"]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True, errors="replace")
+
+    key = digest("kernels", flags, platform.libc_ver(), [file_digest(file) for file in files])
+    return ctypes.CDLL(str(cached_folder(key, run_compiler) / "kernels.so"))
+
+
+def runs_natively(x: Tensor) -> bool:
+    """Whether the kernels can take `x`. Under torch.compile, the compiler fuses the plain path itself."""
+    return not torch.compiler.is_compiling() and x.is_cpu and x.dtype == torch.float32 and library() is not None
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Tensors go as addresses, integers as int64_t and floats as float. The caller answers for shapes and strides."""
+    getattr(library(), name)(*map(_in_c, arguments))
+
+
+def _in_c(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, ctypes.Structure):
+        return ctypes.byref(value)
+    return ctypes.c_int64(value) if isinstance(value, int) else ctypes.c_float(value)

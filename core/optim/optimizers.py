@@ -1,0 +1,88 @@
+"""The optimizer that the settings describe, behind one small interface."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from transept.core.nn.linear import Linear
+from transept.core.optim.update_rules import ClippedAdagrad, Muon, NarrowAdam
+from transept.core.settings import Settings
+from transept.core.transformer.layers import Layer
+
+
+class Optimizers:
+    """One optimizer; or Muon for the layers' matrices and Adam for the rest."""
+
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.parts: list[tuple[torch.optim.Optimizer, float]] = []
+        rest = self.parameters
+        if settings.optimizer == "muon":
+            layers = (layer for layer in model.modules() if isinstance(layer, Layer))
+            matrices = {m.weight: None for layer in layers for m in layer.modules() if isinstance(m, Linear)}
+            group = {"params": list(matrices), "weight_decay": settings.weight_decay}
+            self.parts.append((Muon([group], momentum=settings.momentum), settings.muon_lr))
+            rest = [p for p in rest if p not in matrices]
+        self.parts.append((_build(rest, settings), settings.lr))
+        # Adagrad clips each tensor by itself.
+        self.clip_norm = 0.0 if settings.optimizer == "adagrad" else settings.clip_norm
+
+    @property
+    def skips_on_device(self) -> bool:
+        """Whether a step can be skipped without the host waiting to learn that it must be."""
+        return all(isinstance(part, torch.optim.Adam | Muon) for part, _ in self.parts)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def clip(self, loss_scale: float) -> Tensor:
+        """Undo the loss scale and clip. Returns the gradient's norm before clipping."""
+        grads = [p.grad for p in self.parameters if p.grad is not None]
+        if loss_scale != 1:
+            torch._foreach_mul_(grads, 1 / loss_scale)
+        norm = torch.stack(torch._foreach_norm(grads)).norm()
+        if self.clip_norm:
+            factor = (self.clip_norm / (norm + 1e-6)).clamp(max=1)
+            if not (factor.is_cpu and factor == 1):
+                torch._foreach_mul_(grads, factor)
+        return norm
+
+    def step(self, share: float, skip: Tensor | None = None) -> None:
+        """Update at `share` of the peak rates. `skip` is for optimizers that `skips_on_device`."""
+        for part, peak in self.parts:
+            for group in part.param_groups:
+                group["lr"] = peak * share
+            if skip is not None and part.defaults.get("fused", True):  # the meta device has no fused Adam
+                vars(part).update(found_inf=skip.float(), grad_scale=None)  # as torch.amp.GradScaler tells it
+            part.step()
+
+    def tensors(self) -> list[Tensor]:
+        slots = (slot for part, _ in self.parts for state in part.state.values() for slot in state.values())
+        return [slot for slot in slots if isinstance(slot, Tensor)]
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [part.state_dict() for part, _ in self.parts]
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        for (part, _), state in zip(self.parts, states):
+            part.load_state_dict(state)
+
+
+def _build(parameters: list[nn.Parameter], s: Settings) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": s.weight_decay},
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    if s.optimizer == "sgd":
+        return torch.optim.SGD(groups, s.lr, momentum=s.momentum)
+    if s.optimizer == "adagrad":
+        return ClippedAdagrad(groups, clip=s.clip_norm)
+    if s.optimizer == "adafactor":
+        return torch.optim.Adafactor(groups, s.lr)
+    betas, decoupled = (s.betas[0], s.betas[1]), s.optimizer != "adam"
+    if s.moment_bits == 16:
+        return NarrowAdam(groups, betas=betas, eps=s.epsilon, decoupled=decoupled)
+    fused = not parameters[0].is_meta
+    return torch.optim.Adam(groups, s.lr, betas, s.epsilon, fused=fused, decoupled_weight_decay=decoupled)

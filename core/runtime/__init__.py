@@ -1,0 +1,1 @@
+"""Devices, ranks, launching, signals, logging and atomic files."""

@@ -1,0 +1,31 @@
+"""The settings that say what is read, and how it is tokenized."""
+
+from dataclasses import dataclass
+
+from transept.core.settings.options import option
+
+MT = {"task": ("mt",)}
+LM = {"task": ("lm",)}
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """Data"""
+
+    task: str = option("mt", "translation or language modelling", choices=("mt", "lm"), fixed=True)
+    datapath: str = option("", "a folder of splits, or one file to split (default: data/)", adjustable=True)
+    dataset: str = option("", "download a public corpus: multi30k or tinyshakespeare", adjustable=True)
+    source_lang: str = option("en", "language to translate from", when=MT)
+    target_lang: str = option("fr", "language to translate into", when=MT)
+    columns: tuple[str, ...] = option((), "a table's source and target columns, by name or from 1", when=MT)
+    encoding: str = option("utf-8", "encoding of text files that do not announce theirs")
+    tokenizer: str = option(
+        "subword", "subword, word, char, byte, space, or a SentencePiece model file (lm: byte)", fixed=True
+    )
+    vocab_size: int = option(0, "most entries in the vocabulary; 0 suits the corpus", fixed=True)
+    joint_vocab: bool = option(True, "one vocabulary for both languages", when=MT, fixed=True)
+    max_length: int = option(256, "longest sentence, in tokens", low=4, high=65536, when=MT, fixed=True)
+    split_shares: tuple[float, ...] = option((90.0, 5.0, 5.0), "train, valid and test shares of one file", when=LM)
+    context: int = option(128, "tokens predicted in each sequence (the target length)", low=1, when=LM)
+    eval_context: int = option(0, "the target length in validation; 0 keeps -context", when=LM)
+    ext_len: int = option(0, "earlier tokens fed before each sequence, with no loss", when=LM)

@@ -1,0 +1,196 @@
+"""Settings in layers: defaults, then a preset or file, then flags."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import resources
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import webencodings
+
+from transept.core.errors import UserError, suggest
+from transept.core.settings import OPTIONS, Settings
+from transept.core.settings.options import bare, camel, checked, flag, show
+
+DEFAULT_DATA = Path("data")
+LIMITS = ("epochs", "max_steps", "max_minutes")
+# What may differ from training when a language model is opened.
+LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_rounds")
+DROPOUTS = ("attention_dropout", "embedding_dropout", "residual_dropout", "activation_dropout")
+_DIMENSIONS = ("layers", "encoder_layers", "decoder_layers", "d_model", "heads", "d_head", "d_ff")
+
+# A flag on the left also takes back what a preset says about the settings on the right.
+_SUPERSEDES = {
+    **dict.fromkeys(LIMITS, LIMITS),
+    "dropout": DROPOUTS,
+    "layers": ("encoder_layers", "decoder_layers"),
+    "model_type": (*_DIMENSIONS, "batch_split"),
+    "init_from": (*_DIMENSIONS, "vocab_size", "positions", "tie_embeddings", "local_init"),
+    "batch_size": ("batch_split",),
+    "d_model": ("d_head",),
+    "heads": ("d_head",),
+    "context": ("max_positions",),
+    "max_length": ("max_positions",),
+    "tokenizer": ("vocab_size",),
+    "sampled_softmax": ("cutoffs", "div_val", "tie_projections"),
+    "optimizer": ("lr", "weight_decay"),
+    "noam_factor": ("lr",),
+    "datapath": ("dataset",),
+    "dataset": ("datapath",),
+}
+# Where 0 or nothing means "choose for me", giving it is the same as giving nothing.
+_OPEN_AT_ZERO = {
+    *_DIMENSIONS,
+    *("max_positions", "vocab_size", "batch_size", "batch_split", "lr", "datapath", "dataset", *LIMITS),
+}
+
+
+def presets() -> list[str]:
+    files = resources.files("transept.configs").iterdir()
+    return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
+
+
+def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
+    """The settings that a preset or TOML file and keyword overrides describe."""
+    chosen = _typed(flags, "")
+    for one, other in (
+        ("datapath", "dataset"),
+        ("lr", "noam_factor"),
+        ("resume", "init_from"),
+        ("init_from", "init_std"),
+        ("init_from", "span_init"),
+        ("init_from", "local_init"),
+        *(("profile", limit) for limit in LIMITS),
+    ):
+        if chosen.get(one) and chosen.get(other):
+            raise UserError(f"{flag(one)} and {flag(other)} exclude each other. Give one of them.")
+    filed = _typed(_read_toml(str(config)), f"{config}: ") if config else {}
+    superseded = {old for new in chosen if chosen[new] != filed.get(new) for old in _SUPERSEDES.get(new, ())}
+    backends = {filed.get("attention", "dense"), chosen.get("attention", filed.get("attention", "dense"))}
+    if len(backends) > 1 and backends & {"relative", "adaptive"}:  # these two bring positions of their own
+        superseded.add("positions")
+    values = {name: value for name, value in filed.items() if name not in superseded} | chosen
+    if "dropout" in values:
+        values = dict.fromkeys(DROPOUTS, values["dropout"]) | values
+    values = {name: value for name, value in values.items() if value or name not in _OPEN_AT_ZERO}
+    # A preset's settings for a backend or mode that a flag has switched off are left behind.
+    before, after = Settings(**filed), Settings(**values)
+    for name in filed.keys() - chosen.keys():
+        if any(after.unmet_conditions(name)) and not any(before.unmet_conditions(name)):
+            values.pop(name, None)
+    return Settings(**values, given=frozenset(values))
+
+
+def refuse_idle(settings: Settings) -> None:
+    """No setting is accepted and then ignored."""
+    if settings.profile_warmup != Settings.profile_warmup and not settings.profile:
+        raise UserError("-profileWarmup has no effect without -profile. Add that, or leave it out.")
+    for name in sorted(settings.given):
+        needs = list(settings.unmet_conditions(name))
+        implied = settings.dropout if name in DROPOUTS else OPTIONS[name].default
+        if needs and getattr(settings, name) != implied:
+            raise UserError(f"{flag(name)} has no effect without {' and '.join(needs)}. Add that, or leave it out.")
+
+
+def resumed(settings: Settings, stored: Settings) -> Settings:
+    """The stored run's settings, with those changes that leave it the same run."""
+    changed = {
+        name: getattr(settings, name)
+        for name in settings.given - {"resume", "init_from"} - _left_out(stored)
+        if getattr(settings, name) != getattr(stored, name)
+    }
+    if "out_dir" in changed and Path(changed.pop("out_dir")).resolve() != Path(settings.resume).resolve():
+        raise UserError("-resume continues a run in its own folder. Leave out -outDir, or use -initFrom.")
+    if refused := [name for name in sorted(changed) if not OPTIONS[name].metadata["adjustable"]]:
+        raise UserError(
+            f"The run cannot continue with other settings: {_differences(refused, settings, stored)}. "
+            "Leave them out, or start a new run from its weights with -initFrom."
+        )
+    for group in (LIMITS, ("datapath", "dataset")):
+        if settings.given.intersection(group):
+            changed |= {name: getattr(settings, name) for name in group}
+    return replace(stored, **changed, resume=settings.resume, given=stored.given.union(changed))
+
+
+def _left_out(stored: Settings) -> set[str]:
+    """Those of the settings that config.toml may hold only as comments, and which `stored` therefore lacks."""
+    return {"noam_factor", "d_head", "dropout", "layers", "encoder_layers", "decoder_layers"} - stored.given
+
+
+def inherited(settings: Settings, stored: Settings) -> Settings:
+    """`settings` with the shape and vocabulary of the model that the run starts from."""
+    fixed = {name for name in stored.given if OPTIONS[name].metadata["fixed"]}
+    if clashes := [name for name in sorted(fixed & settings.given) if getattr(settings, name) != getattr(stored, name)]:
+        raise UserError(
+            f"-initFrom keeps the model's shape and vocabulary: {_differences(clashes, settings, stored)}. "
+            "Leave these out."
+        )
+    kept: tuple[str, ...] = (
+        "source_lang",
+        "target_lang",
+        "context",
+        "mem_len",
+        "same_length",
+        "clamp_len",
+        "hash_rounds",
+        "bucket_size",
+    )
+    if not (settings.datapath or settings.dataset or DEFAULT_DATA.is_dir()):  # its own corpus, rather than the sample
+        kept += ("datapath", "dataset", "columns", "encoding", "split_shares", "seed")
+    taken = {name: getattr(stored, name) for name in (*fixed, *kept) if name in stored.given}
+    return replace(settings.with_defaults(**taken), given=settings.given | set(taken))
+
+
+def to_toml(settings: Settings) -> str:
+    """Settings that only follow from another are comments, so that editing that other one has its effect."""
+    s = settings
+    implied = {"noam_factor", *["d_head"] * (s.d_head * s.heads == s.d_model)}
+    for shorthand in ("dropout", "layers") if s.task == "mt" else ("dropout",):
+        following = {name for name in _SUPERSEDES[shorthand] if getattr(s, name) == getattr(s, shorthand)}
+        implied |= following or {shorthand}
+    marks = {camel(name): "# " for name in implied}
+    lines = ((marks.get(key, ""), tomli_w.dumps({key: value})) for key, value in s.stored().items())
+    return "".join(mark + line for mark, line in lines)
+
+
+def _differences(names: list[str], new: Settings, old: Settings) -> str:
+    return "; ".join(f"{flag(n)} was {show(getattr(old, n))}, now {show(getattr(new, n))}" for n in names)
+
+
+def _typed(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    names = {bare(name): name for name in OPTIONS}
+    typed: dict[str, Any] = {}
+    for key, value in values.items():
+        name = names.get(bare(key))
+        if name is None:
+            raise UserError(f"{origin}There is no setting {key!r}.{suggest(key, map(camel, OPTIONS))}")
+        if name in typed:
+            raise UserError(f"{origin}{camel(name)} is set twice. Remove one.")
+        try:
+            typed[name] = checked(OPTIONS[name], value)
+        except UserError as error:
+            raise UserError(f"{origin}{error}") from None
+    return typed
+
+
+def _read_toml(config: str) -> dict[str, Any]:
+    if Path(config).is_file():
+        file: Traversable = Path(config)
+    elif config in presets():
+        file = resources.files("transept.configs") / f"{config}.toml"
+    else:
+        raise UserError(
+            f"-config {config} is neither a file nor a preset.{suggest(config, presets())} "
+            f"The presets are {', '.join(presets())}."
+        )
+    try:
+        return tomllib.loads(webencodings.decode(file.read_bytes(), "utf-8", "strict")[0])
+    except OSError as error:
+        raise UserError(f"Cannot read {config}: {error.strerror}.") from None
+    except UnicodeError:
+        raise UserError(f"{config} is not UTF-8 text. Save the file as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{config} is not valid TOML: {error}.") from None

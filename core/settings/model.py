@@ -1,0 +1,124 @@
+"""The settings of the model, and of each attention backend."""
+
+from dataclasses import dataclass
+
+from transept.core.settings.data import LM, MT
+from transept.core.settings.options import option
+
+RELATIVE = {"attention": ("relative",)}
+ADAPTIVE = {"attention": ("adaptive",)}
+BLOCKSPARSE = {"attention": ("blocksparse",)}
+WINDOWED = BLOCKSPARSE | {"layout": ("local", "strided", "fixed")}
+FEED_FORWARD = {"persistent_memory": (0,)}
+LSH = {"attention": ("lsh",)}
+ROTARY = ("rotary", "hybrid")  # the positions that turn queries and keys
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Model"""
+
+    model_type: str = option("auto", "the model's size", choices=("auto", "tiny", "small", "large"))
+    layers: int = option(0, "layers in each stack; 0 follows -modelType, as for every dimension", fixed=True)
+    encoder_layers: int = option(0, "layers in the encoder", when=MT, fixed=True)
+    decoder_layers: int = option(0, "layers in the decoder", when=MT, fixed=True)
+    d_model: int = option(0, "width of the model", fixed=True)
+    heads: int = option(0, "attention heads", fixed=True)
+    d_head: int = option(0, "width of a head; 0 is -dModel over -heads", fixed=True)
+    d_ff: int = option(0, "width of the feed-forward layer", when=FEED_FORWARD, fixed=True)
+    norm: str = option("pre", "normalise before or after each sublayer", choices=("pre", "post"), fixed=True)
+    final_norm: bool = option(True, "end a pre-norm stack with a LayerNorm", when={"norm": ("pre",)}, fixed=True)
+    activation: str = option(
+        "relu", "the nonlinearity", choices=("relu", "gelu", "quickgelu"), when=FEED_FORWARD, fixed=True
+    )
+    positions: str = option(
+        "sinusoidal",
+        "how tokens know their place; hybrid is rotary with sinusoids (default: as -modelType and -attention suit)",
+        choices=("sinusoidal", "learned", "axial", "rotary", "hybrid", "none"),
+        fixed=True,
+    )
+    max_positions: int = option(0, "positions that learned tables cover; 0 fits the longest input", fixed=True)
+    scale_embeddings: bool = option(True, "multiply embeddings by the root of the width", fixed=True)
+    tie_embeddings: bool = option(True, "share the embeddings with the output projection", fixed=True)
+    attention_bias: bool = option(True, "biases in the attention's projections", fixed=True)
+    output_bias: bool = option(True, "a bias in the output projection", fixed=True)
+    init_std: float = option(0.0, "draw weights from a normal of this deviation; 0 scales by width")
+    local_init: bool = option(
+        False,
+        "start each head looking at one nearby token",
+        when={"positions": ROTARY, "attention_bias": (True,), "attention": ("dense", "blocksparse")},
+    )
+    cutoffs: tuple[int, ...] = option((), "borders of the adaptive embedding and softmax", low=1, when=LM, fixed=True)
+    div_val: int = option(1, "each further cluster is this many times narrower", low=1, when=LM, fixed=True)
+    tie_projections: bool = option(True, "share the later clusters' projections too", when=LM, fixed=True)
+    sampled_softmax: int = option(0, "train against this many sampled words; 0 uses all", when=LM)
+    dropout: float = option(0.1, "sets every dropout", high=0.99)
+    attention_dropout: float = option(0.1, "dropout on attention weights", high=0.99)
+    embedding_dropout: float = option(0.1, "dropout on embeddings", high=0.99)
+    residual_dropout: float = option(0.1, "dropout on each sublayer's output", high=0.99)
+    activation_dropout: float = option(0.1, "dropout inside the feed-forward layer", high=0.99, when=FEED_FORWARD)
+    attention: str = option("dense", "dense, blocksparse, lsh, adaptive, relative, or a registered name", fixed=True)
+    attention_options: tuple[str, ...] = option((), "KEY=VALUE settings of a backend that you registered", fixed=True)
+
+
+@dataclass(frozen=True)
+class RelativeSettings:
+    """Attention: relative (Transformer-XL)"""
+
+    attn_type: int = option(
+        0,
+        "0 relative sinusoids, 1 learned relative, 2 absolute sinusoids, 3 learned absolute at each layer",
+        choices=(0, 1, 2, 3),
+        when=RELATIVE,
+        fixed=True,
+    )
+    mem_len: int = option(128, "layer inputs carried to the next sequence", when=RELATIVE | LM)
+    same_length: bool = option(False, "every token sees exactly -memLen tokens", when=RELATIVE | LM)
+    clamp_len: int = option(0, "cap on distances; 0 is none", when=RELATIVE | {"attn_type": (0, 1)})
+
+
+@dataclass(frozen=True)
+class AdaptiveSettings:
+    """Attention: adaptive span"""
+
+    span_limit: int = option(1024, "the longest span", low=1, when=ADAPTIVE, fixed=True)
+    span_ramp: int = option(32, "length of the soft mask's ramp", low=1, when=ADAPTIVE, fixed=True)
+    span_init: float = option(0.0, "first span, as a share of the limit", high=1, when=ADAPTIVE)
+    span_loss: float = option(2e-6, "weight of the loss on spans", when=ADAPTIVE)
+    persistent_memory: int = option(
+        0, "learned keys and values a head, in place of the feed-forward layer", when=ADAPTIVE, fixed=True
+    )
+
+
+@dataclass(frozen=True)
+class BlockSparseSettings:
+    """Attention: block-sparse"""
+
+    layout: str = option("local", "dense, local, strided, fixed, or an .npz file", when=BLOCKSPARSE, fixed=True)
+    block_size: int = option(32, "side of a block", choices=(8, 16, 32, 64, 128), when=BLOCKSPARSE, fixed=True)
+    window: int = option(128, "tokens in a window, and the stride of strided", low=1, when=WINDOWED, fixed=True)
+    summary: int = option(
+        32, "tokens that sum up a window", low=1, when=BLOCKSPARSE | {"layout": ("fixed",)}, fixed=True
+    )
+    summary_groups: int = option(
+        1, "summary groups that the heads take turns over", low=1, when=BLOCKSPARSE | {"layout": ("fixed",)}, fixed=True
+    )
+
+
+@dataclass(frozen=True)
+class LshSettings:
+    """Attention: LSH (Reformer)"""
+
+    hash_rounds: int = option(2, "rounds of hashing", low=1, high=64, when=LSH)
+    bucket_size: int = option(64, "keys that a query sees in each round", low=2, when=LSH)
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    """Saving memory"""
+
+    reversible: bool = option(False, "reversible layers: activations are rebuilt, not kept", fixed=True)
+    rev_threshold: int = option(0, "sequences up to this long keep their activations", when={"reversible": (True,)})
+    recompute: bool = option(False, "run each layer again in the backward pass", adjustable=True)
+    ff_chunks: int = option(1, "run the feed-forward layer in this many pieces, both ways", low=1, when=FEED_FORWARD)
+    batch_split: int = option(0, "micro-batches a step on each device; 0 fits the memory", adjustable=True)

@@ -1,0 +1,94 @@
+"""The settings of the optimizer, the precision and the run."""
+
+from dataclasses import dataclass
+
+from transept.core.settings.data import MT
+from transept.core.settings.options import option
+
+MANMP = {"train_mode": ("manmp",)}
+ADAM = {"optimizer": ("adam", "adamw", "muon")}
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """Optimizer and schedule"""
+
+    batch_size: int = option(0, "tokens a step, over all devices; 0 follows -modelType")
+    optimizer: str = option("adam", "the optimizer", choices=("adam", "adamw", "muon", "sgd", "adagrad", "adafactor"))
+    schedule: str = option(
+        "noam", "the rate after warm-up (lm: cosine)", choices=("noam", "cosine", "linear", "constant", "plateau")
+    )
+    lr: float = option(0.0, "the peak learning rate; 0 follows the optimizer, or -noamFactor")
+    noam_factor: float = option(1.0, "sets the peak to this over √(dModel · warmup)", when={"schedule": ("noam",)})
+    muon_lr: float = option(0.012, "peak rate of the matrices; -lr serves the rest", when={"optimizer": ("muon",)})
+    min_lr: float = option(0.0, "floor of the rate", when={"schedule": ("cosine", "linear", "plateau")})
+    warmup: int = option(2000, "steps of warm-up; unless given, shortened for a short run (lm: 200)")
+    cooldown: float = option(0.0, "last share of the run, over which the rate falls to zero", high=1)
+    plateau_factor: float = option(0.5, "cut of the rate on a plateau", high=1, when={"schedule": ("plateau",)})
+    plateau_patience: int = option(0, "bad validations borne before a cut", when={"schedule": ("plateau",)})
+    betas: tuple[float, ...] = option((0.9, 0.98), "Adam's two decay rates", high=0.999999, when=ADAM)
+    epsilon: float = option(1e-9, "Adam's epsilon", when=ADAM)
+    moment_bits: int = option(32, "width of Adam's moments", choices=(16, 32), when=ADAM)
+    momentum: float = option(0.9, "momentum", high=0.9999, when={"optimizer": ("sgd", "muon")})
+    weight_decay: float = option(0.0, "decay of matrices (adamw: 0.01)")
+    clip_norm: float = option(1.0, "cap on the gradient's norm, per tensor for adagrad; 0 is none")
+    label_smoothing: float = option(0.1, "label smoothing (lm: 0)", high=0.99)
+
+
+@dataclass(frozen=True)
+class PrecisionSettings:
+    """Precision"""
+
+    train_mode: str = option(
+        "none", "fp32, mixed precision, or quantization-aware training", choices=("none", "automp", "manmp")
+    )
+    amp_dtype: str = option(
+        "auto",
+        "force a 16-bit type; storage computes in fp32 and keeps activations in bf16",
+        choices=("auto", "bf16", "fp16", "storage"),
+        when={"train_mode": ("automp", "manmp")},
+    )
+    weight_bits: int = option(16, "width of weights", low=2, high=16, when=MANMP)
+    activation_bits: int = option(8, "width of activations", low=2, high=16, when=MANMP)
+    requantize_outputs: bool = option(False, "quantize each layer's output too", when=MANMP)
+    quant_start_step: int = option(0, "steps in floating point before quantization starts", when=MANMP)
+    weight_scales: str = option(
+        "row", "one scale for each output row, or tensor", choices=("row", "tensor"), when=MANMP
+    )
+    activation_ranges: str = option(
+        "dynamic", "ranges per token, or a moving average", choices=("dynamic", "average"), when=MANMP
+    )
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """The run"""
+
+    epochs: int = option(
+        0, "stop after this many epochs; this, -maxSteps or -maxMinutes lifts the default limit", adjustable=True
+    )
+    max_steps: int = option(0, "stop after this many steps", adjustable=True)
+    max_minutes: float = option(0.0, "stop after this many minutes", adjustable=True)
+    patience: int = option(0, "stop after this many validations with no new best; 0 never", adjustable=True)
+    valid_every: int = option(0, "steps between validations; 0 is each epoch", adjustable=True)
+    valid_batches: int = option(0, "most batches in a validation; 0 is all")
+    best_by: str = option("loss", "what makes a checkpoint the best", choices=("loss", "bleu"), when=MT)
+    save_mode: str = option(
+        "best", "all also keeps a checkpoint of every epoch", choices=("best", "all"), adjustable=True
+    )
+    save_every: int = option(0, "steps between writes of last.chkpt; 0 is every ten minutes", adjustable=True)
+    keep_last: int = option(0, "keep the checkpoints of this many last validations", adjustable=True)
+    log_every: int = option(50, "steps between log lines", low=1, adjustable=True)
+    tensorboard: bool = option(False, "write TensorBoard curves into the run's folder", adjustable=True)
+    out_dir: str = option("", "the run's folder (default: the next free models/model<N>)")
+    resume: str = option("", "continue the run in this folder")
+    init_from: str = option("", "start from this model's weights and vocabulary")
+    seed: int = option(1, "seed of every random choice", high=2**32 - 1)
+    devices: tuple[str, ...] = option((), "GPU numbers, or cpu (default: every GPU, else the CPU)", adjustable=True)
+    reduce_dtype: str = option(
+        "fp32", "type in which ranks exchange gradients", choices=("fp32", "bf16", "fp16"), adjustable=True
+    )
+    compile: bool = option(False, "compile the layers with torch.compile", adjustable=True)
+    profile: int = option(0, "record this many steps after a warm-up, write profile.html, and stop")
+    profile_warmup: int = option(5, "steps before -profile starts to record", low=1)
+    profile_layers: bool = option(False, "add a range for each layer and its attention", adjustable=True)

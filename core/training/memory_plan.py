@@ -1,0 +1,81 @@
+"""Predict a step's memory, since a CPU that runs out kills the process instead of raising an error."""
+
+import math
+
+import torch
+
+from transept.core.errors import UserError
+from transept.core.nn.loss import chunk_rows
+from transept.core.runtime.log import log
+from transept.core.runtime.machine import free_memory
+from transept.core.settings import Settings
+from transept.core.training.precision import Precision
+from transept.core.training.step import OUT_OF_MEMORY
+from transept.core.training.task import Model, Task
+from transept.core.transformer.layers import Stack
+
+GIB = 1 << 30
+# Past this, a larger micro-batch makes a CPU no faster.
+CPU_ACTIVATION_BYTES = 4 * GIB
+_STATE_BYTES = {"adam": 8, "adamw": 8, "muon": 8, "sgd": 4, "adagrad": 4, "adafactor": 0}
+
+
+def plan_split(task: Task) -> int:
+    """The fewest micro-batches that fit. Refuses a model, or a sequence, that cannot fit at all."""
+    s, ranks = task.settings, task.ranks
+    with torch.device("meta"):
+        model = task.build_model()
+    free = free_memory(ranks.device) // (ranks.local_size if ranks.device.type == "cpu" else 1)
+    parameters = sum(p.numel() for p in model.parameters())
+    # Weights, gradients, their 16-bit or quantized copies, and the optimizer's state; then two chunks of logits.
+    state = _STATE_BYTES[s.optimizer] * s.moment_bits // 32
+    fixed = parameters * (8 + {"none": 0, "automp": 2, "manmp": 5}[s.train_mode] + state)
+    fixed += 8 * model.output.vocabulary * chunk_rows(model.output.vocabulary, ranks.device)
+    rows, length = task.largest_batch
+    rows = math.ceil(rows / ranks.size)
+    fixed += 8 * rows * _carried(s) * s.d_model * s.layers  # the memory of the last step and of this one
+    if fixed > free:
+        raise UserError(
+            f"A model of {parameters:,} parameters needs {fixed / GIB:.1f} GiB to train, "
+            f"and {free / GIB:.1f} GiB are free. "
+            "Choose a smaller -modelType, -vocabSize or memory, or -optimizer adafactor."
+        )
+    row_bytes = length * _bytes_per_token(model, s, length, ranks.device)
+    room = 0.8 * (free - fixed)
+    if ranks.device.type == "cpu":
+        if row_bytes * math.ceil(rows / (s.batch_split or rows)) > free - fixed:
+            remedy = "Raise -batchSplit, or leave it out." if row_bytes <= free - fixed else OUT_OF_MEMORY
+            raise UserError(
+                f"A step would run out of memory: each sequence of {length:,} tokens needs about "
+                f"{row_bytes / GIB:.2f} GiB, and {(free - fixed) / GIB:.1f} GiB are free. {remedy}"
+            )
+        room = min(room, CPU_ACTIVATION_BYTES)
+    split = s.batch_split or int(ranks.reduce([math.ceil(rows / max(1, room // row_bytes))], largest=True)[0])
+    if split > 1 and not s.batch_split:
+        log.info(f"Each step is split into {split} micro-batches to fit the memory.")
+    return split
+
+
+def _carried(s: Settings) -> int:
+    """Tokens that each layer carries from batch to batch; learned spans are counted as they start."""
+    spans = min(s.span_limit, math.ceil(s.span_init * s.span_limit) + 2 * s.span_ramp)
+    return {"relative": s.mem_len, "adaptive": spans}.get(s.attention, 0) if s.task == "lm" else 0
+
+
+def _bytes_per_token(model: Model, s: Settings, length: int, device: torch.device) -> float:
+    """A generous count of the values that the backward pass keeps."""
+    width = max(s.d_model, s.heads * s.d_head)
+    layers = []
+    for layer in (layer for stack in model.modules() if isinstance(stack, Stack) for layer in stack.each_layer()):
+        fused = s.attention == "dense" and (device.type == "cuda" or not s.attention_dropout)
+        scores = 0 if fused else layer.attention.scores_per_query(length) + (length if layer.cross_attention else 0)
+        wide = (18 if layer.cross_attention else 11) + 5 * _carried(s) / length
+        layers.append(wide * width + 2.5 * s.d_ff / s.ff_chunks + 2.5 * s.heads * scores)
+    if s.reversible and length > s.rev_threshold:
+        values = max(layers) + 8 * width
+    elif s.recompute:
+        values = 2 * max(layers) + len(layers) * width
+    else:
+        values = sum(layers) + max(layers)
+    size = 4 if Precision(s, device).kind == "fp32" else 3
+    return values * size * (1.6 if s.train_mode == "manmp" else 1)

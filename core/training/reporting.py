@@ -1,0 +1,113 @@
+"""What a run tells its user as it goes: the bar, log lines, metrics.jsonl and TensorBoard."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transept.core.checkpoint.run_folder import MetricsFile
+from transept.core.errors import UserError
+from transept.core.runtime.log import log, progress
+from transept.core.settings import Settings
+
+
+@dataclass
+class Interval:
+    """Sums over the steps since the last log line."""
+
+    loss: float = 0.0
+    tokens: int = 0  # of the steps that were not skipped
+    norm: float = 0.0
+    steps: int = 0
+    all_tokens: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class Pending:
+    """Results still on the device, read many steps at a time."""
+
+    values: list[Tensor] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+
+    def add(self, loss: Tensor, norm: Tensor, tokens: int) -> None:
+        self.values += [loss, norm]
+        self.tokens.append(tokens)
+
+    def take(self) -> tuple[list[float], list[float], list[int]]:
+        """Each step's loss, gradient norm and token count."""
+        values, tokens = torch.stack(self.values).tolist(), self.tokens
+        self.values, self.tokens = [], []
+        return values[::2], values[1::2], tokens
+
+
+class Reporter:
+    """Rank 0's voice. With no folder it stays silent."""
+
+    def __init__(self, folder: Path | None, settings: Settings, step: int, total: int, metrics_length: int) -> None:
+        self.settings = settings
+        self.metrics = MetricsFile(folder, metrics_length) if folder else None
+        self.board = _tensorboard(folder, step) if folder and settings.tensorboard else None
+        self.bar = progress("Training", bool(folder), total=total or None, initial=step, unit="step")
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.board:
+            self.board.close()
+
+    def advance(self, interval: Interval, epoch: int) -> None:
+        if interval.tokens and interval.seconds and not self.bar.disable:
+            speed = interval.all_tokens / interval.seconds
+            self.bar.set_description_str(f"Epoch {epoch}", refresh=False)
+            self.bar.set_postfix_str(
+                f"loss {interval.loss / interval.tokens:.3f}, {speed:,.0f} tokens/s", refresh=False
+            )
+        self.bar.update()
+
+    def training(self, where: dict[str, Any], interval: Interval, rate: float, loss_scale: float | None) -> None:
+        loss = interval.loss / interval.tokens if interval.tokens else math.nan
+        norm = interval.norm / interval.steps if interval.steps else math.nan
+        speed = interval.all_tokens / interval.seconds
+        record = {
+            "loss": loss,
+            "bitsPerToken": loss / math.log(2),
+            "rate": rate,
+            "gradientNorm": norm,
+            "tokensPerSecond": speed,
+        }
+        if self.settings.clip_norm and self.settings.optimizer != "adagrad":
+            record["clipScale"] = self.settings.clip_norm / max(norm, self.settings.clip_norm)
+        if loss_scale:
+            record["lossScale"] = loss_scale
+        self._record("train", where, record)
+        line = (
+            f"step {where['step']}  loss {loss:.4f}  rate {rate:.3g}  gradient norm {norm:.3f}  {speed:,.0f} tokens/s"
+        )
+        log.info(line, extra={"replaces_bar": not self.bar.disable})
+
+    def validation(self, where: dict[str, Any], results: dict[str, Any], best: bool) -> None:
+        self._record("valid", where, results)
+        numbers = "  ".join(f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, float))
+        log.info(f"Validation at step {where['step']}, epoch {where['epoch']}:  {numbers}{'  (best)' if best else ''}")
+
+    def _record(self, split: str, where: dict[str, Any], values: dict[str, Any]) -> None:
+        if self.metrics:
+            self.metrics.append({"split": split, **where, **values})
+        for name, value in values.items():
+            if self.board and isinstance(value, float):
+                self.board.add_scalar(f"{split}/{name}", value, where["step"])
+
+
+def require_tensorboard() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise UserError("-tensorboard needs its package: pip install tensorboard") from None
+    return SummaryWriter
+
+
+def _tensorboard(folder: Path, step: int) -> Any:
+    return require_tensorboard()(str(folder / "tensorboard"), purge_step=step + 1)

@@ -1,0 +1,176 @@
+"""A run from its settings to its summary, on one rank or several."""
+
+import logging
+import logging.handlers
+import shlex
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from transept.core.attention import attention_backend
+from transept.core.attention.layouts import embed_layout
+from transept.core.checkpoint.format import LAST, Checkpoint
+from transept.core.checkpoint.run_folder import CONFIG, SUMMARY, claim_folder, refuse_taken
+from transept.core.data.tokenizers import Tokenizer
+from transept.core.errors import UserError
+from transept.core.nn.native.library import library
+from transept.core.quantization.scheme import Scheme
+from transept.core.runtime.files import write_text
+from transept.core.runtime.launch import launch
+from transept.core.runtime.log import attached, console, log
+from transept.core.runtime.machine import choose_devices, describe, out_of_memory_says
+from transept.core.runtime.ranks import Ranks, join_ranks, launched
+from transept.core.settings import Settings, loading
+from transept.core.settings.defaults import with_schedule
+from transept.core.training.memory_plan import plan_split
+from transept.core.training.prepare import prepare
+from transept.core.training.profiled import ProfilingTrainer
+from transept.core.training.reporting import require_tensorboard
+from transept.core.training.results import count_parameters, summarize, write_results
+from transept.core.training.step import OUT_OF_MEMORY, Stepper
+from transept.core.training.task import Task
+from transept.core.training.trainer import Trainer
+
+TaskMaker = Callable[[Settings, list[Tokenizer] | None, Ranks], Task]
+
+
+@dataclass(frozen=True)
+class Run:
+    """What training returns: the run's folder, and the content of its summary.json."""
+
+    folder: Path
+    summary: dict[str, Any]
+
+
+def starting_point(settings: Settings) -> tuple[Settings, Checkpoint | None]:
+    """The settings completed from the run to resume, or the model to start from; and that checkpoint."""
+    settings = replace(settings, layout=embed_layout(settings.layout))
+    if settings.resume:
+        folder = Path(settings.resume).expanduser()
+        if (folder / LAST).is_file():
+            start = Checkpoint.load(folder / LAST)
+            if not start.training:
+                raise UserError(f"{folder / LAST} holds weights alone. Start a new run from it with -initFrom.")
+            return loading.resumed(settings, start.settings), start
+        if not (folder / CONFIG).is_file():
+            raise UserError(f"-resume needs a run's folder, and {folder} holds no {LAST}.")
+        # It ended before its first save, so it starts again.
+        settings = loading.resumed(settings, loading.load_settings(folder / CONFIG))
+    if settings.init_from:
+        start = Checkpoint.load(settings.init_from)
+        if start.quantization:
+            raise UserError(f"{settings.init_from} is stored as integers. Start from the float model it was made from.")
+        return loading.inherited(settings, start.settings), replace(start, training=None)
+    return settings, None
+
+
+def run_training(settings: Settings, make_tasks: dict[str, TaskMaker]) -> Run:
+    """Train the task that the settings name, starting more processes if they name several devices."""
+    resolved, start = starting_point(settings)
+    if resolved.task not in make_tasks:
+        raise UserError(f"These settings are for -task {resolved.task}. Use transept.{resolved.task}.train.")
+    loading.refuse_idle(resolved)
+    attention_backend(resolved)
+    if resolved.tensorboard:
+        require_tensorboard()
+    if resolved.out_dir:
+        refuse_taken(Path(resolved.out_dir).expanduser())
+    count = len(choose_devices(resolved.devices))
+    if count == 1 or launched():
+        return _run_rank(resolved, start, make_tasks[resolved.task], "env://")
+    del start
+    run, heard = launch(count, partial(_open_and_run_rank, settings, make_tasks[resolved.task]))
+    if heard and run.summary["stoppedBySignal"]:  # the ranks hear every signal as SIGTERM
+        run.summary["stoppedBySignal"] = heard
+    return run
+
+
+def _open_and_run_rank(settings: Settings, make_task: TaskMaker, rendezvous: str) -> Run:
+    return _run_rank(*starting_point(settings), make_task, rendezvous)
+
+
+def _run_rank(settings: Settings, start: Checkpoint | None, make_task: TaskMaker, rendezvous: str) -> Run:
+    began = time.perf_counter()
+    with join_ranks(settings.devices, rendezvous) as ranks, ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
+        stack.enter_context(out_of_memory_says(OUT_OF_MEMORY))
+        stack.enter_context(console(ranks.leads))
+        # Messages wait here for the folder, which is made only once the data and the settings prove good.
+        logfile = logging.handlers.MemoryHandler(capacity=1)
+        stack.enter_context(attached(logfile))
+        task = make_task(settings, start.tokenizers if start else None, ranks)
+        stepper = build_stepper(task, start)
+        folder = stack.enter_context(claim_folder(settings)) if ranks.leads else None
+        if folder:
+            handler = logging.FileHandler(folder / "logfile", encoding="utf-8", errors="backslashreplace")
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+            logfile.setTarget(stack.enter_context(closing(handler)))
+        trainer = (ProfilingTrainer if settings.profile else Trainer)(
+            stepper, folder, start.training if start else None
+        )
+        if start and start.training and settings.batch_split != start.settings.batch_split:
+            stepper.split = task.settings.batch_split
+        del start
+        return _fit(trainer, began)
+
+
+def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
+    ranks, resumed = task.ranks, start.training if start else None
+    if len(set(ranks.gather(task.fingerprint))) > 1:
+        raise UserError("The ranks read different data. Give every machine the same corpus and settings.")
+    if resumed and resumed["fingerprint"] != task.fingerprint:
+        raise UserError(
+            f"The data ({task.label}) is not what this run was trained on. "
+            "Point -datapath at the original, or fine-tune on the new data with -initFrom."
+        )
+    task.settings = with_schedule(task.settings, task.steps_per_epoch)
+    if (
+        start
+        and resumed
+        and len(resumed["splits"]) != ranks.size
+        and task.settings.batch_split == start.settings.batch_split
+    ):
+        task.settings = replace(task.settings, batch_split=0)
+    task.settings = s = replace(task.settings, batch_split=plan_split(task))
+    if s.reduce_dtype != "fp32" and ranks.size == 1 and not s.resume:
+        raise UserError("-reduceDtype has no effect on one device. Leave it out.")
+    torch.default_generator.manual_seed(s.seed)
+    model = task.build_model()
+    stepper = Stepper(task, model, prepare(model, s, ranks, start.weights if start else None))
+    where = describe(ranks.device) + (f" × {ranks.size} ranks" if ranks.size > 1 else "")
+    if ranks.device.type == "cpu":
+        where += ", with fused kernels" if library() else ", without fused kernels"
+    log.info(f"Model: {count_parameters(model):,} parameters, {s.attention} attention, on {where}.")
+    rounded = f"{Scheme.of(s)}, simulated in " if s.train_mode == "manmp" else ""
+    log.info(f"-trainMode {s.train_mode}: {rounded}{stepper.precision}.")
+    return stepper
+
+
+def _fit(trainer: Trainer, began: float) -> Run:
+    folder, progress = trainer.folder, trainer.progress
+    began -= progress.seconds  # of the run before it was resumed
+    if trainer.finished:
+        log.info(f"This run is finished: {trainer.finished}. Raise that limit to go on.")
+        summary = summarize(trainer, began)
+        if folder and not (folder / SUMMARY).exists():
+            write_results(trainer, folder, summary, None)
+        return Run(folder or Path(), summary)
+    if folder:
+        write_text(folder / CONFIG, loading.to_toml(trainer.settings))
+    doing = f"Resuming at step {progress.step}" if progress.step else "Training"
+    log.info(f"{doing} in {folder}, {trainer.task.steps_per_epoch} steps an epoch.")
+    trainer.fit()
+    command = f"transept train -resume {shlex.quote(str(folder))}"
+    log.info(
+        f"Saved at step {progress.step}. To go on: {command}" if trainer.signal else f"Finished: {trainer.finished}."
+    )
+    summary, profile = summarize(trainer, began), trainer.profile()
+    if folder:
+        write_results(trainer, folder, summary, profile)
+    return Run(folder or Path(), summary)

@@ -1,0 +1,1 @@
+"""The model's configuration, its layers and reversible blocks."""

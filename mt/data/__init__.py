@@ -1,0 +1,1 @@
+"""Parallel corpora, from files to batches."""

@@ -1,0 +1,1 @@
+"""Search, the engines that run a decoder step, and the Translator."""

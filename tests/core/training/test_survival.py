@@ -1,0 +1,310 @@
+import contextlib
+import json
+import os
+import pickle
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from helpers import COMMAND, MICRO, ROOT, assert_same_weights, copy_pairs, flags, metrics, saved, write_corpus
+
+from transept import lm, mt
+from transept.core.checkpoint.format import Checkpoint
+from transept.core.checkpoint.run_folder import claim_folder
+from transept.core.errors import UserError
+from transept.core.settings import Settings
+from transept.core.training.step import Stepper
+
+TEXT = "the quick brown fox jumps over the lazy dog\n" * 12
+
+
+@contextlib.contextmanager
+def interrupted_at(step, how):
+    plain = Stepper.step
+
+    def stepping(self, number, share):
+        if number + 1 == step:
+            how()
+        return plain(self, number, share)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Stepper, "step", stepping)
+        yield
+
+
+def assert_same_runs(one, other):
+    assert_same_weights(one, other)
+    assert metrics(one) == metrics(other)
+    states = [saved(folder)["training"] for folder in (one, other)]
+    for key in ("schedule", "lossScale", "splits"):
+        assert states[0][key] == states[1][key]
+    for key in ("best", "bad_validations", "tokens"):
+        assert states[0]["progress"][key] == states[1]["progress"][key]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schedule": "plateau", "lr": 0.05, "patience": 50},
+        {"train_mode": "automp", "amp_dtype": "fp16", "batch_split": 2},
+        {"train_mode": "manmp", "activation_ranges": "average", "quant_start_step": 2, "optimizer": "muon"},
+        {"attention": "lsh", "bucket_size": 2, "reversible": True, "moment_bits": 16},
+        {"task": "lm", "attention": "relative", "mem_len": 8, "ext_len": 3, "optimizer": "adafactor", "batch_split": 2},
+        {"task": "lm", "attention": "adaptive", "span_limit": 16, "optimizer": "adagrad", "sampled_softmax": 8},
+    ],
+    ids=str,
+)
+def test_a_signal_saves_and_resuming_is_exact(options, train_copy, capfd):
+    def train(**settings):
+        if options.get("task") != "lm":
+            return train_copy(**settings)
+        return lm.train(TEXT, **settings if "resume" in settings else MICRO | {"context": 8} | settings)
+
+    settings = options | {"max_steps": 9, "valid_every": 2, "log_every": 2, "dropout": 0.1}
+    with interrupted_at(3, lambda: signal.raise_signal(signal.SIGTERM)):
+        part = train(**settings, out_dir="my run")
+    assert (part.summary["steps"], part.summary["stoppedBySignal"]) == (3, signal.SIGTERM)
+    assert "transept train -resume 'my run'" in capfd.readouterr().err
+    assert_same_runs(train(resume="my run").folder, train(**settings).folder)
+
+
+@pytest.mark.parametrize("step", [2, 6])
+def test_after_a_crash_metrics_are_neither_lost_nor_doubled(step, train_copy):
+    settings = {
+        "tokenizer": "byte",
+        "noam_factor": 2,
+        "max_steps": 9,
+        "save_every": 3,
+        "log_every": 1,
+        "valid_every": 100,
+    }
+    with interrupted_at(step, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+        train_copy(**settings, out_dir="run")
+    assert_same_runs(train_copy(resume="run", **MICRO, **settings).folder, train_copy(**settings).folder)
+
+
+def test_a_finished_run_says_so_and_a_limit_can_be_raised(train_copy, capfd):
+    train_copy(max_steps=3, out_dir="run")
+    before = Path("run/last.chkpt").read_bytes()
+    train_copy(resume="run")
+    assert "This run is finished" in capfd.readouterr().err and Path("run/last.chkpt").read_bytes() == before
+    assert_same_weights(train_copy(resume="run", max_steps=6).folder, train_copy().folder)
+
+
+def test_changed_settings_and_data_are_named(train_copy):
+    train_copy(out_dir="run", seed=3)
+    with pytest.raises(UserError, match="-seed was 3, now 4"):
+        train_copy(resume="run", seed=4)
+    with pytest.raises(UserError, match="not what this run was trained on"):
+        mt.train(copy_pairs(61), copy_pairs(9, seed=1), resume="run", max_steps=9)
+
+
+def test_two_runs_cannot_write_one_folder(train_copy):
+    train_copy(out_dir="run")
+    with claim_folder(Settings(resume="run")), pytest.raises(UserError, match="Another run is writing"):
+        train_copy(resume="run", max_steps=9)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(train_copy):
+    train_copy(out_dir="run")
+    before, limits = Path("run/last.chkpt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) * 3 // 4, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"Cannot write .*last.chkpt"):
+            train_copy(resume="run", max_steps=9)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert Path("run/last.chkpt").read_bytes() == before and not list(Path("run").glob(".*partial"))
+    assert_same_weights(train_copy(resume="run", max_steps=9).folder, train_copy(max_steps=9).folder)
+
+
+def test_bad_checkpoints_are_refused_and_nothing_is_executed(translation_run):
+    class Payload:
+        def __reduce__(self):
+            return Path.touch, (Path("executed"),)
+
+    whole = (translation_run.folder / "best.chkpt").read_bytes()
+    Path("cut").write_bytes(whole[: len(whole) // 2])
+    Path("flipped").write_bytes(whole[: len(whole) // 2] + bytes(64) + whole[len(whole) // 2 + 64 :])
+    Path("pickle").write_bytes(pickle.dumps(Payload()))
+    torch.save({"stateDict": Payload()}, "code")
+    torch.save({"weight": torch.ones(1)}, "other")
+    torch.save({"formatVersion": 99}, "newer")
+    causes = {
+        "cut": "truncated",
+        "flipped": "damaged",
+        "pickle": "not a checkpoint",
+        "code": "holds code",
+        "other": "not a Transept",
+        "newer": "Upgrade",
+    }
+    for name, cause in causes.items():
+        with pytest.raises(UserError, match=cause):
+            Checkpoint.load(name)
+    assert not Path("executed").exists()
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        (["stateDict"], "x"),
+        (["setting"], {}),
+        (["quantization"], {"weightBits": 3}),
+        (["tokenizers", 0, "model"], "x"),
+        (["tokenizers", slice(1, None)], []),
+        (["stateDict", "decoder.layers.0.attention.output.weight_range"], 0),
+        (["stateDict", "decoder.layers.0.attention.output.weight"], torch.zeros(3)),
+        (["stateDict", "decoder.layers.0.attention.output.bias"], torch.zeros(3)),
+    ],
+)
+def test_a_checkpoint_edited_wrongly_is_refused(place, value):
+    content = part = saved(ROOT / "tests/fixtures/format1", "translator-3-bit.chkpt")
+    for key in place[:-1]:
+        part = part[key]
+    part[place[-1]] = value
+    torch.save(content, "edited.chkpt")
+    with pytest.raises(UserError, match="is damaged|do not fit"):
+        mt.Translator.load("edited.chkpt")
+
+
+def test_sigkill_on_one_rank_and_on_two():
+    done = subprocess.run(
+        [sys.executable, ROOT / "benchmarks/survival.py", "--kills", "1"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and done.stdout.count("identical") == 2, done.stdout + done.stderr
+
+
+def trained(folder):
+    return [record for record in metrics(folder) if record["split"] == "train"]
+
+
+CLOSE = {"rtol": 1e-3, "atol": 1e-5}
+EXACT = MICRO | {"dropout": 0, "optimizer": "sgd", "max_steps": 7, "log_every": 1}
+
+
+def test_two_ranks_equal_one_and_a_run_resumes_on_either():
+    """Three batches an epoch, one of them a single sentence; with the layers that data parallelism finds hardest."""
+    write_corpus("data", train=[*copy_pairs(14), ("a " * 50, "A")], valid=copy_pairs(40, seed=1))
+    settings = EXACT | {
+        "tokenizer": "space",
+        "attention": "lsh",
+        "bucket_size": 4,
+        "reversible": True,
+        "schedule": "constant",
+    }
+    one = mt.train(**settings)
+    two = mt.train(**settings | {"devices": ["cpu", "cpu"], "batch_split": 2, "max_steps": 4})
+    assert two.summary["ranks"] == 2 and len(json.loads((two.folder / "profile.json").read_text())["trees"]) == 2
+    assert metrics(two.folder)[-1]["tokens"] == one.summary["validation"]["tokens"]
+    assert "All-reduce" in (two.folder / "profile.json").read_text()
+    mt.train(resume=str(two.folder), devices="cpu", max_steps=7)
+    assert_same_weights(one.folder, two.folder, **CLOSE)
+    for alone, shared in zip(trained(one.folder), trained(two.folder), strict=True):
+        assert (shared["loss"], shared["gradientNorm"]) == pytest.approx(
+            (alone["loss"], alone["gradientNorm"]), rel=1e-4
+        )
+
+
+SCRIPT = """
+import os, sys, torch
+from transept import mt
+from transept.core.nn.loss import SoftmaxOutput
+
+def short_of_memory(self, hidden, *rest, plain=SoftmaxOutput.loss):
+    if os.environ["RANK"] == "0" and len(hidden) > 20:
+        raise torch.OutOfMemoryError
+    return plain(self, hidden, *rest)
+
+SoftmaxOutput.loss = short_of_memory
+if __name__ == "__main__":
+    settings = {settings}
+    mt.train(**settings, out_dir="whole", max_steps=4)
+    mt.train(**settings, out_dir="resumed", max_steps=2)
+    mt.train(resume="resumed", max_steps=4)
+"""
+
+
+def test_three_ranks_resume_exactly_though_one_runs_out_of_memory():
+    write_corpus("data", train=copy_pairs(60), valid=copy_pairs(4))
+    Path("script.py").write_text(SCRIPT.format(settings=MICRO | {"devices": ["cpu"] * 3, "tokenizer": "space"}))
+    subprocess.run([sys.executable, "script.py"], check=True, timeout=200)
+    splits = saved("resumed")["training"]["splits"]
+    assert splits[0] > 1 and splits[1:] == [1, 1]
+    assert_same_weights("whole", "resumed")
+
+
+def test_two_torchrun_nodes_train_a_language_model_together():
+    Path("text.txt").write_text(TEXT * 30)
+    settings = EXACT | {
+        "task": "lm",
+        "datapath": "text.txt",
+        "attention": "adaptive",
+        "span_limit": 16,
+        "context": 8,
+        "cutoffs": 100,
+    }
+    settings |= {"train_mode": "manmp", "activation_ranges": "average", "activation_bits": 16, "log_every": 7}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    arguments = [ROOT / "train.py", *flags(**settings, out_dir="two", reduce_dtype="fp16")]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    nodes = [subprocess.Popen([*launcher, f"--node-rank={node}", *arguments], env=environment) for node in range(2)]
+    try:
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    one = lm.train(**settings)
+    assert_same_weights(one.folder, "two", rtol=0.02, atol=2e-3)
+    assert metrics("two")[-1]["tokens"] == metrics(one.folder)[-1]["tokens"]
+    assert (
+        saved("two")["training"]["task"]["memory"][0].shape == saved(one.folder)["training"]["task"]["memory"][0].shape
+    )
+
+
+@pytest.mark.parametrize("victim", ["rank", "launcher", "ctrl-c"])
+def test_all_ranks_end_together(victim):
+    write_corpus("data", train=copy_pairs(60), valid=copy_pairs(4))
+    arguments = flags(
+        **MICRO | {"devices": "cpu cpu", "tokenizer": "space", "max_steps": 10**5, "save_every": 2, "out_dir": "run"}
+    )
+    with subprocess.Popen(
+        [*COMMAND, "train", *arguments],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
+    ) as launcher:
+        try:
+            while launcher.poll() is None and not Path("run/last.chkpt").exists():
+                time.sleep(0.05)
+            children = psutil.Process(launcher.pid).children()
+            if victim == "ctrl-c":
+                os.killpg(launcher.pid, signal.SIGINT)
+            else:
+                os.kill(children[-1].pid if victim == "rank" else launcher.pid, signal.SIGKILL)
+            _, errors = launcher.communicate(timeout=60)  # ends only when every rank has let go of the pipe
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(launcher.pid, signal.SIGKILL)
+    expected = {"rank": (1, "Rank 1 was killed by SIGKILL"), "launcher": (-9, ""), "ctrl-c": (130, "-resume run")}[
+        victim
+    ]
+    assert launcher.returncode == expected[0] and expected[1] in errors and "Traceback" not in errors
+    step = saved("run")["training"]["progress"]["step"]
+    assert mt.train(resume="run", devices="cpu", max_steps=step + 1).summary["steps"] == step + 1

@@ -1,0 +1,1 @@
+"""Real text: sentences, protected spans, the glossary and document formats."""

@@ -1,0 +1,72 @@
+"""What every format is given, and the helpers with which it edits a document in place."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from transept.core.errors import UserError
+from transept.core.runtime.log import log
+
+MAX_DEPTH = 200
+LINE_END = re.compile(r"\r{0,2}\n|\r")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One pass over a document. On the pass that is `collecting` segments, `translate` returns what it is given."""
+
+    name: str
+    source_lang: str
+    target_lang: str
+    translate: Callable[[str], str]
+    collecting: bool = False
+
+    def warn(self, message: str) -> None:
+        if not self.collecting:
+            log.warning(f"{self.name}: {message}")
+
+
+class Edit(NamedTuple):
+    """`text` takes the place of the document's characters from `start` to `end`."""
+
+    start: int
+    end: int
+    text: str
+
+
+def apply_edits(text: str, edits: Iterable[Edit]) -> str:
+    """`text` with the edits made. They may come in any order, and must not overlap."""
+    parts, position = [], 0
+    for edit in sorted(edits, key=lambda edit: edit[:2]):
+        parts += text[position : edit.start], edit.text
+        position = edit.end
+    return "".join(parts) + text[position:]
+
+
+def line_end_of(text: str) -> str:
+    """The document's first line end, which new lines are given too."""
+    found = LINE_END.search(text)
+    return found[0] if found else "\n"
+
+
+def error_at(name: str, text: str, position: int, problem: str) -> UserError:
+    """An error that names the line on which `position` lies."""
+    return UserError(f"{name}, line {len(LINE_END.findall(text, 0, position)) + 1}: {problem}")
+
+
+def too_deep(name: str, text: str, position: int) -> UserError:
+    return error_at(name, text, position, f"markup is nested over {MAX_DEPTH} deep. Look for a tag that is not closed.")
+
+
+class CharacterOffsets:
+    """Turns a parser's offsets in UTF-8 bytes into offsets in the text, at the cost of the distance from the last."""
+
+    def __init__(self, text: str) -> None:
+        self.utf8 = text.encode()
+        self._byte = self._character = 0
+
+    def __call__(self, byte: int) -> int:
+        self._character += len(self.utf8[self._byte : byte].decode()) - len(self.utf8[byte : self._byte].decode())
+        self._byte = byte
+        return self._character

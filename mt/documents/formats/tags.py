@@ -1,0 +1,179 @@
+"""Inline markup as the numbered tags that the model sees, `<g1>`…`</g1>` and `<x2/>`, and back again.
+
+A format hands over a run of pieces: its text as plain strings, and its markup as `Markup`. It gets the same objects
+back between the translated strings, so it knows exactly what to escape.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+TAG = re.compile(r"(</?[gx]\d+/?>)")
+# What no format can hold as text, or some reader takes for the end of a line.
+_CONTROLS = r"\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff"
+_LITERAL = re.compile(rf"(</?[gx]\d+/?>|[{_CONTROLS}]+)")
+_SPACES = re.compile(r"[ \t\r\n]{2,}|[\t\r\n]")
+_CONTROL_RUN = re.compile(f"[{_CONTROLS}]+")
+
+
+class Role(Enum):
+    OPEN = auto()  # pairs with the next CLOSE of the same name
+    CLOSE = auto()
+    WORD = auto()  # is part of the sentence, as code or an image is
+    MARK = auto()  # is not, as a comment: at either end of a segment, the model does not see it
+    BREAK = auto()  # a line break: the model sees a space on each side, and those are then removed
+
+
+@dataclass(frozen=True, eq=False)
+class Markup:
+    """Something other than text, as the document spells it."""
+
+    source: str
+    role: Role = Role.WORD
+    name: str = ""
+
+
+Piece = str | Markup
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One line for the model, and what each tag in it stands for."""
+
+    text: str
+    tags: dict[str, Piece]
+
+
+def translate_pieces(pieces: Iterable[Piece], translate: Callable[[str], str]) -> list[Piece] | None:
+    """The pieces, translated. None says that nothing changed, so that the caller can keep the source's own bytes."""
+    before, inner, after = _trim(merge(pieces))
+    if not has_words(inner):
+        return None
+    segment = encode(inner)
+    translation = _CONTROL_RUN.sub(" ", translate(segment.text)).strip()
+    if translation in ("", segment.text.strip()):
+        return None
+    return merge([*before, *decode(translation, segment), *after])
+
+
+def encode(pieces: Sequence[Piece]) -> Segment:
+    """Pieces as one line. Control characters, and text that looks like one of our tags, travel as tags themselves."""
+    pieces = merge(pieces)
+    partners, numbers = pairs(pieces), itertools.count(1)
+    closing_tags: dict[int, str] = {}
+    tags: dict[str, Piece] = {}
+
+    def tagged(tag: str, piece: Piece) -> str:
+        tags[tag] = piece
+        return tag
+
+    parts = []
+    for index, piece in enumerate(pieces):
+        if isinstance(piece, str):
+            for place, part in enumerate(_LITERAL.split(_SPACES.sub(" ", piece))):
+                parts.append(tagged(f"<x{next(numbers)}/>", part) if place % 2 else part)
+        elif index in partners:
+            number = next(numbers)
+            closing_tags[partners[index]] = f"</g{number}>"
+            parts.append(tagged(f"<g{number}>", piece))
+        else:
+            tag = tagged(closing_tags.get(index) or f"<x{next(numbers)}/>", piece)
+            parts.append(f" {tag} " if piece.role is Role.BREAK else tag)
+    return Segment(_SPACES.sub(" ", "".join(parts)), tags)
+
+
+def decode(translation: str, segment: Segment) -> list[Piece]:
+    """A translation as pieces. A tag that the segment did not have, or has had already, is only text."""
+    unused = dict(segment.tags)
+    # Halves of overlapping pairs, and marks such as timestamps, mean something only in their first order.
+    ordered = {tag: piece for tag, piece in unused.items() if tag[1] == "x" and _keeps_order(piece)}
+    in_order, opened = iter(ordered.values()), []
+    pieces: list[Piece] = []
+    for part in TAG.split(translation):
+        if part in unused and part.startswith("<g"):
+            opened.append(part[1:])
+        elif part in unused and part.startswith("</g") and (not opened or opened.pop() != part[2:]):
+            break
+        piece = unused.pop(part, part)
+        pieces.append(next(in_order) if piece is not part and part in ordered else piece)
+    if unused:
+        raise RuntimeError(f"The translation of {segment.text!r} lost or misplaced {next(iter(unused))}.")
+    pieces = merge(pieces)
+    for index, piece in enumerate(pieces):
+        if isinstance(piece, str):
+            piece = piece.lstrip(" ") if index and _has_role(pieces[index - 1], Role.BREAK) else piece
+            at_break = index + 1 < len(pieces) and _has_role(pieces[index + 1], Role.BREAK)
+            pieces[index] = piece.rstrip(" ") if at_break else piece
+    return merge(pieces)
+
+
+def split_markup(text: str, pattern: re.Pattern[str], role: Role = Role.WORD) -> list[Piece]:
+    """`text` as pieces, with each match of `pattern`, which is one group as a whole, as markup."""
+    return [Markup(part, role) if index % 2 else part for index, part in enumerate(pattern.split(text)) if part]
+
+
+def join(pieces: Iterable[Piece], escape: Callable[[str], str] = str) -> str:
+    """Pieces as the document spells them."""
+    return "".join(escape(piece) if isinstance(piece, str) else piece.source for piece in pieces)
+
+
+def merge(pieces: Iterable[Piece]) -> list[Piece]:
+    """The same pieces, with no empty string and no two strings in a row."""
+    merged: list[Piece] = []
+    for is_text, group in itertools.groupby(filter(None, pieces), lambda piece: isinstance(piece, str)):
+        merged += [join(group)] if is_text else group
+    return merged
+
+
+def has_words(pieces: Iterable[Piece]) -> bool:
+    return any(isinstance(piece, str) and any(map(str.isalpha, piece)) for piece in pieces)
+
+
+def pairs(pieces: Sequence[Piece]) -> dict[int, int]:
+    """The index of each opening piece that is properly closed, and that of its closing piece."""
+    partners, opened = {}, []
+    for index, piece in enumerate(pieces):
+        if isinstance(piece, Markup) and piece.role is Role.OPEN:
+            opened.append((index, piece.name))
+        elif isinstance(piece, Markup) and piece.role is Role.CLOSE and opened and opened[-1][1] == piece.name:
+            partners[opened.pop()[0]] = index
+    return partners
+
+
+def _trim(pieces: list[Piece]) -> tuple[list[Piece], list[Piece], list[Piece]]:
+    """Splits off what the model need not place: spaces and marks at the ends, and pairs around the whole."""
+    partners = pairs(pieces)
+    paired = {*partners, *partners.values()}
+
+    def is_outer(index: int) -> bool:
+        piece = pieces[index]
+        return piece.isspace() if isinstance(piece, str) else piece.role is not Role.WORD and index not in paired
+
+    first, last = 0, len(pieces) - 1
+    while first <= last:
+        if is_outer(first):
+            first += 1
+        elif is_outer(last):
+            last -= 1
+        elif partners.get(first) == last:
+            first, last = first + 1, last - 1
+        else:
+            break
+    before, inner, after = pieces[:first], pieces[first : last + 1], pieces[last + 1 :]
+    if inner and isinstance(text := inner[0], str):
+        inner[0] = text.lstrip()
+        before.append(text[: len(text) - len(text.lstrip())])
+    if inner and isinstance(text := inner[-1], str):
+        inner[-1] = text.rstrip()
+        after.insert(0, text[len(text.rstrip()) :])
+    return before, inner, after
+
+
+def _has_role(piece: Piece, *roles: Role) -> bool:
+    return isinstance(piece, Markup) and piece.role in roles
+
+
+def _keeps_order(piece: Piece) -> bool:
+    return _has_role(piece, Role.OPEN, Role.CLOSE, Role.MARK)

@@ -1,18 +1,16 @@
 """The one reader of text: compression, encodings, line ends and Unicode normalisation."""
 
-import bz2
 import codecs
-import gzip
 import itertools
-import lzma
 import re
 import unicodedata
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO
+
+import webencodings
+from xopen import xopen
 
 from transept.core.errors import UserError
 
@@ -20,16 +18,8 @@ BLOCK_BYTES = 1 << 20
 MAX_LINE_CHARACTERS = 64 << 20
 # Text packs about 4 to 1 and repeated text a few hundred to 1. Beyond this, a file is a bomb.
 MAX_EXPANSION, FREE_EXPANSION_BYTES = 1000, 1 << 30
-PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_REMEDY = "Name its encoding, as in -encoding cp1252."
+PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_REMEDY = "Name its encoding, as in -encoding cp1252 or -encoding utf-16-le."
 
 
 def plain_name(path: Path) -> str:
@@ -40,8 +30,7 @@ def plain_name(path: Path) -> str:
 def read_bytes(path: Path) -> Iterator[bytes]:
     """A file's content in blocks, unpacked if its first bytes say that it is packed."""
     try:
-        with ExitStack() as stack:
-            stream = _unpacked(path, stack)
+        with path.open("rb") as file, _unpacked(file.fileno(), path) as stream:
             allowed = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * path.stat().st_size)
             while block := stream.read(BLOCK_BYTES):
                 allowed -= len(block)
@@ -50,28 +39,22 @@ def read_bytes(path: Path) -> Iterator[bytes]:
                         f"{path} unpacks to over {MAX_EXPANSION} times its size. If that is right, unpack it first."
                     )
                 yield block
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError) as error:
+    except UserError:
+        raise
+    except Exception as error:  # each decompressor has error classes of its own
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _unpacked(path: Path, stack: ExitStack) -> Any:
-    file = stack.enter_context(path.open("rb"))
-    head = file.peek(10)
-    if head.startswith(b"PK\x03\x04"):
-        archive = stack.enter_context(zipfile.ZipFile(file))
-        members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
-        if len(members) != 1:
-            raise UserError(
-                f"{path} holds {len(members)} files. Unpack it, or export it as text, and name the one to read."
-            )
-        return stack.enter_context(archive.open(members[0]))
-    if head.startswith(b"\x1f\x8b"):
-        return stack.enter_context(gzip.open(file))
-    if re.match(rb"BZh\d(1AY&SY|\x17rE8P)", head):
-        return stack.enter_context(bz2.open(file))
-    if head.startswith(b"\xfd7zXZ\x00"):
-        return stack.enter_context(lzma.open(file))
-    return file
+def _unpacked(descriptor: int, path: Path) -> IO[bytes]:
+    # With no name to go by, xopen looks at the content: a browser may have unpacked a .gz and kept its name.
+    file = open(descriptor, "rb", closefd=False)  # noqa: SIM115
+    if not file.peek(4).startswith(b"PK\x03\x04"):
+        return xopen(file, "rb", threads=0)
+    archive = zipfile.ZipFile(file)
+    members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+    if len(members) != 1:
+        raise UserError(f"{path} holds {len(members)} files. Unpack it, or export it as text, and name one file.")
+    return archive.open(members[0])
 
 
 def decode(blocks: Iterable[bytes], name: str, encoding: str, remedy: str = _REMEDY) -> Iterator[str]:
@@ -89,20 +72,22 @@ def decode(blocks: Iterable[bytes], name: str, encoding: str, remedy: str = _REM
 
 
 def _characters(blocks: Iterator[bytes], name: str, encoding: str, remedy: str) -> Iterator[str]:
-    head = next(blocks, b"")
-    while len(head) < 4 and not head.endswith(b"\n") and (more := next(blocks, b"")):
-        head += more
-    encoding = _encoding_of(head, encoding)
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    try:
+        "".encode(encoding)
+    except (LookupError, ValueError):
+        raise UserError(f"-encoding {encoding} is not a known text encoding. Try utf-8, utf-16 or cp1252.") from None
+    head, line = next(blocks, b""), 1
+    decoder = webencodings.IncrementalDecoder(webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # the marks that webencodings does not know
+        decoder = codecs.getincrementaldecoder("utf-32")()
     for block in itertools.chain([head], blocks, [b""]):
         try:
-            text = decoder.decode(block, final=not block)
+            # A pipe's first line may be shorter than a byte-order mark, and must not wait for more.
+            text = decoder.decode(block, final=not block or (block is head and head[-1:] == b"\n" and len(head) < 3))
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
-            raise UserError(
-                f"{name}, line {line}: this is not {encoding.removesuffix('-sig')} text. {remedy}"
-            ) from None
+            raise UserError(f"{name}, line {line}: this is not {encoding} text. {remedy}") from None
         if "\0" in text:
             line += text[: text.index("\0")].count("\n")
             raise UserError(f"{name}, line {line}: a NUL byte, so this is not {encoding} text. {remedy}")
@@ -110,25 +95,8 @@ def _characters(blocks: Iterator[bytes], name: str, encoding: str, remedy: str) 
         yield text.replace("\ufeff", "")  # joined files carry marks in their middle
 
 
-def _encoding_of(head: bytes, stated: str) -> str:
-    try:
-        "".encode(stated)
-        stated = codecs.lookup(stated).name
-    except (LookupError, ValueError):
-        raise UserError(f"-encoding {stated} is not a known text encoding. Try utf-8, utf-16 or cp1252.") from None
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if stated in ("utf-8", "utf-16"):
-        # Without a mark, UTF-16 shows by the zero halves of its spaces, digits and line ends.
-        even, odd = head[:4096:2].count(0), head[1:4096:2].count(0)
-        if stated == "utf-16" or max(even, odd) > max(1, 4 * min(even, odd), min(len(head), 4096) // 20):
-            return "utf-16-be" if even > odd else "utf-16-le"
-    return stated
-
-
 def line_groups(texts: Iterable[str], name: str, normalize: bool = True) -> Iterator[list[str]]:
-    """The lines that each block of text completes, so that a pipe's reader need not wait for more."""
+    """Lines, grouped by the block of text that ends them, so that a pipe's reader need not wait for more."""
     tail, count = "", 0
     for text in itertools.chain(texts, [None]):
         if text is None:

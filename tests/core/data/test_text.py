@@ -24,16 +24,38 @@ def read(content, encoding="utf-8"):
 @pytest.mark.parametrize(
     "content",
     [
-        *(CLEAN.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        *(CLEAN.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
         *(CLEAN.replace("\n", end).encode() for end in ("\r\n", "\r", "\r\r\n")),
         CLEAN[:-1].encode(),
         unicodedata.normalize("NFD", CLEAN).encode(),
         *(packer.compress(CLEAN.encode()) for packer in (gzip, bz2, lzma)),
     ],
-    ids=range(14),
+    ids=range(12),
 )
 def test_every_spelling_of_a_file_reads_as_the_clean_one(content):
     assert read(content) == LINES
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_an_encoding_that_no_mark_announces_must_be_named(encoding):
+    for guess in ("utf-8", "utf-16"):
+        with pytest.raises(UserError, match="-encoding"):
+            read(CLEAN.encode(encoding), guess)
+    assert read(CLEAN.encode(encoding), encoding) == LINES
+
+
+@pytest.mark.parametrize("first", ["", "a", "ab"])
+def test_a_short_first_line_is_given_before_more_is_read(first):
+    def pipe():
+        yield f"{first}\n".encode()
+        raise AssertionError("it waited for more")
+
+    assert next(line_groups(decode(pipe(), "pipe", "utf-8"), "pipe")) == [first]
+
+
+def test_the_content_says_whether_a_file_is_packed():
+    Path("unpacked.gz").write_text(CLEAN, encoding="utf-8")
+    assert list(read_lines(Path("unpacked.gz"))) == LINES
 
 
 def test_a_zip_of_one_file_is_that_file():

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from platformdirs import user_cache_dir
 
 from transept.core.errors import UserError
 
@@ -17,9 +18,7 @@ _LAYOUT = 1  # raise it when the same key would be built differently
 
 
 def cache_root() -> Path:
-    if chosen := os.environ.get("TRANSEPT_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "transept"
+    return Path(os.environ.get("TRANSEPT_CACHE") or user_cache_dir("transept", appauthor=False)).expanduser()
 
 
 def digest(*parts: Any) -> str:
@@ -76,7 +75,7 @@ def append_array(path: Path, values: Iterable[int] | np.ndarray, dtype: Any) -> 
 
 
 def map_array(path: Path, dtype: Any) -> np.ndarray:
-    """An array that stays on disk until it is read."""
+    """A read-only, memory-mapped array. A missing or empty file is an empty array."""
     if not path.exists() or not path.stat().st_size:
         return np.empty(0, dtype)
     return np.asarray(np.memmap(path, dtype, mode="r"))

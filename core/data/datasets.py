@@ -1,22 +1,18 @@
 """Where the data is: the user's path, a public corpus in the cache, or nowhere."""
 
-import hashlib
-import http.client
 import os
 import re
-import urllib.request
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from transept.core.data.cache import cache_root, file_digest
+from transept.core.data.cache import cache_root
 from transept.core.data.config import DataConfig
 from transept.core.data.text import plain_name
 from transept.core.errors import UserError, suggest
-from transept.core.runtime.files import replacing
-from transept.core.runtime.log import log, progress
+from transept.core.runtime.log import log
 from transept.core.settings.loading import DEFAULT_DATA
 
-MAX_DOWNLOAD_BYTES = 64 << 20
 IN_PYTHON = "<given in Python>"  # the `datapath` that a run records when its data came from no file
 
 
@@ -55,9 +51,9 @@ DATASETS = {
 
 
 def locate_data(config: DataConfig, of_a_model: bool = False) -> Path | None:
-    """The corpus that the settings name; None stands for the built-in sample.
+    """The path of the corpus that `config` names, or None for the built-in sample.
 
-    Where they name none, a new run reads data/, but the settings `of_a_model` mean that it learned the sample.
+    If it names none, a new run reads data/. With `of_a_model`, it is a trained model's, which then learned the sample.
     """
     if config.datapath == IN_PYTHON:
         raise UserError("This model's data was given in Python, and is not stored. Name a corpus with -datapath.")
@@ -87,6 +83,8 @@ def split_files(folder: Path, split: str) -> list[Path]:
 
 def fetch(name: str, task: str) -> Path:
     """A public corpus, downloaded into the cache unless it is there and whole."""
+    import pooch  # type: ignore[import-untyped, unused-ignore]
+
     dataset = DATASETS.get(name.lower())
     if dataset is None:
         raise UserError(f"-dataset is one of {', '.join(DATASETS)}, not {name!r}.{suggest(name, DATASETS)}")
@@ -95,31 +93,14 @@ def fetch(name: str, task: str) -> Path:
     folder = cache_root() / "datasets" / name.lower()
     mirror = os.environ.get("TRANSEPT_MIRROR")
     url = f"{mirror.rstrip('/')}/{name.lower()}" if mirror else dataset.url
-    missing = [
-        f for f, sha in dataset.checksums.items() if not (folder / f).is_file() or file_digest(folder / f) != sha
-    ]
-    for index, file in enumerate(missing):
+    for file, checksum in dataset.checksums.items():
         try:
-            content = _download(f"{url}/{file}")
-            if hashlib.sha256(content).hexdigest() != dataset.checksums[file]:
-                raise ValueError("its checksum is wrong")
-        except (OSError, ValueError, http.client.HTTPException) as error:
+            pooch.retrieve(f"{url}/{file}", checksum, file, folder, progressbar=sys.stderr.isatty())
+        except (OSError, ValueError) as error:
+            cause = "its checksum is wrong" if "SHA256" in str(error) else error
             raise UserError(
-                f"Cannot download {url}/{file}: {getattr(error, 'reason', error)}. "
-                f"To work offline, fetch {', '.join(missing[index:])} from {url}/ and put them in {folder}."
+                f"Cannot download {url}/{file}: {cause}. "
+                f"To work offline, fetch {', '.join(dataset.checksums)} from {url}/ and put them in {folder}."
             ) from None
-        with replacing(folder / file) as target:
-            target.write(content)
     log.info(dataset.credit)
     return folder if len(dataset.checksums) > 1 else folder / next(iter(dataset.checksums))
-
-
-def _download(url: str) -> bytes:
-    content = bytearray()
-    with urllib.request.urlopen(url, timeout=30) as response:
-        size = int(response.headers.get("Content-Length") or 0)
-        with progress(url.rpartition("/")[2], total=size or None, unit="B", unit_scale=True) as bar:
-            while len(content) < MAX_DOWNLOAD_BYTES and (block := response.read(1 << 16)):
-                content += block
-                bar.update(len(block))
-    return bytes(content)

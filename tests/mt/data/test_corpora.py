@@ -292,7 +292,7 @@ def test_a_download_is_checked_cached_and_repaired(mirror):
     assert len(requests) == 3
 
 
-@pytest.mark.parametrize(("content", "cause"), [(b"c\n", "checksum"), (b"b", "checksum"), (None, "Not Found")])
+@pytest.mark.parametrize(("content", "cause"), [(b"c\n", "checksum"), (b"b", "IncompleteRead"), (None, "Not Found")])
 def test_a_failed_download_keeps_nothing_bad(mirror, content, cause):
     mirror[0]["train.fr"] = content
     with pytest.raises(UserError, match=cause):

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from transept.core.data.languages import parse_language
 from transept.core.errors import UserError
-from transept.mt.data.languages import meaning
 from transept.mt.decoding.translator import Translator
 
 
@@ -13,7 +13,7 @@ def bleu_metric(language: str, lowercase: bool = False) -> Any:
     from sacrebleu import BLEU
 
     # Japanese and Korean word splitters are packages of their own; characters need none.
-    tokenize = {"zh": "zh", "ja": "char", "ko": "char"}.get(meaning(language) or language, "13a")
+    tokenize = {"zh": "zh", "ja": "char", "ko": "char"}.get(parse_language(language).code, "13a")
     return BLEU(lowercase=lowercase, tokenize=tokenize, force=True)
 
 

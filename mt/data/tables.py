@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from transept.core.data.config import DataConfig
+from transept.core.data.languages import parse_language
 from transept.core.data.text import plain_name, read_lines
 from transept.core.errors import UserError
 from transept.core.runtime.log import log
-from transept.mt.data.languages import SOURCE, TARGET, find_column, meaning
 from transept.mt.data.pairs import Pair, clean_text
 
 Row = tuple[int, list[str]]  # a line's number and its cells
@@ -22,6 +22,7 @@ TABLE_SUFFIXES = (".tsv", ".csv", ".jsonl", ".ndjson")
 _LOOKAHEAD, _TITLE_ROWS = 200, 10
 _CREDIT = re.compile(r"\bCC[- ]?(BY|0)|attribution|https?://|©", re.IGNORECASE)
 _CSV_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
+SOURCE, TARGET = "source src input original", "target tgt trg output translation reference"
 _NAME_COLUMNS = "Add a header that names the languages, or give -columns, as in -columns 1 2."
 
 
@@ -47,7 +48,19 @@ def read_table(path: Path, config: DataConfig) -> Iterator[Pair]:
 
 def _names_languages(cells: list[str]) -> bool:
     """Whether a row reads as a header: two of its cells name a language or a side."""
-    return sum(meaning(cell) is not None for cell in cells) > 1
+    codes = [parse_language(cell).code for cell in cells if cell.replace("_", "").isalpha()]
+    return sum(len(code) == 2 or code in f"{SOURCE} {TARGET}".split() for code in codes) > 1
+
+
+def _find_column(labels: list[str], language: str, side: str) -> int | None:
+    """The one label that names the language, or else its side."""
+    names = [re.sub(r"^(text|sentence)[ _-]|[ _-](text|sentence)$", "", label.casefold()) for label in labels]
+    found = (
+        [i for i, label in enumerate(labels) if label.casefold() == language.casefold()]
+        or [i for i, name in enumerate(names) if parse_language(name) == parse_language(language)]
+        or [i for i, name in enumerate(names) if name in side.split()]
+    )
+    return found[0] if len(found) == 1 else None
 
 
 def _has_quoted_header(head: list[str]) -> bool:
@@ -160,7 +173,7 @@ def _find_header(path: Path, head: list[Row], config: DataConfig) -> tuple[int, 
 def _named_columns(labels: list[str], config: DataConfig) -> tuple[int, int] | None:
     named = config.columns and not all(column.isdecimal() for column in config.columns)
     names, sides = (config.columns, ("", "")) if named else ((config.source_lang, config.target_lang), (SOURCE, TARGET))
-    source, target = (find_column(labels, name, side) for name, side in zip(names, sides))
+    source, target = (_find_column(labels, name, side) for name, side in zip(names, sides))
     return None if source is None or target is None or source == target else (source, target)
 
 

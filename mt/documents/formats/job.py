@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from transept.core.data.languages import parse_language
 from transept.core.errors import UserError
 from transept.core.runtime.log import log
 
@@ -22,9 +23,21 @@ class Job:
     translate: Callable[[str], str]
     collecting: bool = False
 
+    @property
+    def target_tag(self) -> str:
+        """The target language as documents name it: `pt-BR` for `pt_BR`, and `zh-Hant` for `zho_Hant`."""
+        language, tag = parse_language(self.target_lang), self.target_lang.replace("_", "-")
+        if tag.partition("-")[0] == language.code:
+            return tag
+        return language.code if language == parse_language(language.code) else f"{language.code}-{language.script}"
+
     def warn(self, message: str) -> None:
         if not self.collecting:
             log.warning(f"{self.name}: {message}")
+
+
+def same_language(first: str, second: str) -> bool:
+    return parse_language(first).code == parse_language(second).code
 
 
 class Edit(NamedTuple):
@@ -37,7 +50,8 @@ class Edit(NamedTuple):
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:
     """`text` with the edits made. They may come in any order, and must not overlap."""
-    parts, position = [], 0
+    parts: list[str] = []
+    position = 0
     for edit in sorted(edits, key=lambda edit: edit[:2]):
         parts += text[position : edit.start], edit.text
         position = edit.end

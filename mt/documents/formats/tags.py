@@ -123,7 +123,8 @@ def merge(pieces: Iterable[Piece]) -> list[Piece]:
     """The same pieces, with no empty string and no two strings in a row."""
     merged: list[Piece] = []
     for is_text, group in itertools.groupby(filter(None, pieces), lambda piece: isinstance(piece, str)):
-        merged += [join(group)] if is_text else group
+        run = list(group)
+        merged += [join(run)] if is_text else run
     return merged
 
 

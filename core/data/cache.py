@@ -4,17 +4,21 @@ import hashlib
 import json
 import os
 import shutil
+import uuid
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from platformdirs import user_cache_dir
 
 from transept.core.errors import UserError
+from transept.core.runtime.locks import exclusive
 
-_LAYOUT = 1  # raise it when the same key would be built differently
+_LAYOUT = 1  # a part of every digest, and so of the fingerprint that a stored run needs in order to resume
+_MANIFEST = "manifest.json"
+MAX_CHECKSUM_BYTES = 16 << 20
 
 
 def cache_root() -> Path:
@@ -34,27 +38,60 @@ def file_digest(path: Path) -> str:
 
 
 def cached_folder(key: str, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills, built once however many runs ask. It gets its name only when whole."""
+    """The folder that `build` fills. It is built once however many runs ask, and again if it is damaged."""
     folder = cache_root() / "prepared" / key
-    if folder.is_dir():
+    if _is_intact(folder):
         return folder
-    partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():
-                shutil.rmtree(partial, ignore_errors=True)
-                partial.mkdir()
-                try:
-                    build(partial)
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+        with exclusive(folder.with_suffix(".lock")) as locked:
+            if locked:  # so no other run is building, and these were left by one that was killed
+                for leftover in folder.parent.glob(f"{key}*.partial"):
+                    shutil.rmtree(leftover, ignore_errors=True)
+            if not _is_intact(folder):
+                _build_whole(folder, build)
     except OSError as error:
         raise UserError(
             f"Cannot write the cache in {cache_root()}: {error.strerror}. Set TRANSEPT_CACHE to another folder."
         ) from None
     return folder
+
+
+def _build_whole(folder: Path, build: Callable[[Path], None]) -> None:
+    """Build under another name and then rename, so that no run sees half a folder, even where there are no locks."""
+    partial = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.mkdir()
+        build(partial)
+        for path in partial.iterdir():
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        (partial / _MANIFEST).write_text(json.dumps({path.name: _stamp(path) for path in partial.iterdir()}))
+        if not _is_intact(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+    except OSError:
+        if not _is_intact(folder):  # or else another run got there first
+            raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        stamps = {path.name: _stamp(path) for path in folder.iterdir() if path.name != _MANIFEST}
+        return json.loads((folder / _MANIFEST).read_bytes()).items() <= stamps.items()
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def _stamp(path: Path) -> list[int]:
+    """A file's size and checksum. For a large one, the time of its last change stands in, so that starts stay quick."""
+    status = path.stat()
+    return [
+        status.st_size,
+        status.st_mtime_ns if status.st_size > MAX_CHECKSUM_BYTES else zlib.crc32(path.read_bytes()),
+    ]
 
 
 def cached_value(key: str, compute: Callable[[], Any]) -> Any:

@@ -1,24 +1,30 @@
 """BLEU and chrF, by sacreBLEU, on detokenized text."""
 
 import time
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from transept.core.data.languages import parse_language
 from transept.core.errors import UserError
+from transept.mt.data.pairs import clean_text
 from transept.mt.decoding.translator import Translator
 
 
 def bleu_metric(language: str, lowercase: bool = False) -> Any:
+    """sacreBLEU's metric, with the tokenizer that suits the language's script."""
     from sacrebleu import BLEU
 
-    # Japanese and Korean word splitters are packages of their own; characters need none.
-    tokenize = {"zh": "zh", "ja": "char", "ko": "char"}.get(parse_language(language).code, "13a")
+    target = parse_language(language)
+    if target.script in ("Hans", "Hant", "Hani"):
+        tokenize = "zh"
+    else:  # The word splitters for Japanese, Korean and Thai are packages of their own; characters need none.
+        tokenize = "13a" if target.spaced and target.script not in ("Kore", "Hang") else "char"
     return BLEU(lowercase=lowercase, tokenize=tokenize, force=True)
 
 
 def corpus_bleu(hypotheses: Sequence[str], references: Sequence[str], language: str) -> float:
-    return float(bleu_metric(language).corpus_score(hypotheses, [references]).score)
+    return float(bleu_metric(language).corpus_score(_nfc(hypotheses), [_nfc(references)]).score)
 
 
 def evaluate(
@@ -30,9 +36,9 @@ def evaluate(
     pairs = list(pairs)
     if not pairs:
         raise UserError("There are no sentences to evaluate on.")
-    references = [[reference for _, reference in pairs]]
+    references = [[clean_text(reference, f"Reference {n}") for n, (_, reference) in enumerate(pairs, 1)]]
     start = time.perf_counter()
-    hypotheses = translator.translate([source for source, _ in pairs], **search)
+    hypotheses = _nfc(translator.translate([source for source, _ in pairs], **search))
     seconds = time.perf_counter() - start
     bleu, chrf = bleu_metric(translator.settings.target_lang, lowercase), CHRF(lowercase=lowercase)
     return {
@@ -44,3 +50,7 @@ def evaluate(
         "sentencesPerSecond": len(pairs) / seconds,
         "mode": translator.description,
     }
+
+
+def _nfc(texts: Sequence[str]) -> list[str]:
+    return [unicodedata.normalize("NFC", text) for text in texts]

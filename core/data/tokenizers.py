@@ -12,8 +12,10 @@ from typing import Any
 
 import sentencepiece
 
-from transept.core.data.words import join_words, split_words
+from transept.core.data.languages import parse_language
+from transept.core.data.words import has_rules, join_words, split_words
 from transept.core.errors import UserError, suggest
+from transept.core.runtime.log import log
 
 SPECIALS = ("<unk>", "<blank>", "<s>", "</s>")
 UNK, BLANK, BOS, EOS = range(4)
@@ -42,6 +44,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
 
+    def unknown_characters(self, lines: Sequence[str]) -> int:
+        """How many characters of `lines` are encoded as the unknown token, and so are lost."""
+        return 0
+
 
 class SubwordTokenizer(Tokenizer):
     """A SentencePiece model, renumbered if its special tokens are not where ours are."""
@@ -52,18 +58,24 @@ class SubwordTokenizer(Tokenizer):
         self._processor = processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         ordinary = [i for i in range(len(processor)) if not (processor.is_control(i) or processor.is_unknown(i))]
         self.pieces = [*SPECIALS, *processor.id_to_piece(ordinary)]
-        self._theirs = [processor.unk_id()] * len(SPECIALS) + ordinary
-        self._ours = {theirs: ours for ours, theirs in enumerate(ordinary, len(SPECIALS))}
-        self._renumbered = processor.unk_id() != UNK or any(a != b for a, b in self._ours.items())
+        self._native_ids = [processor.unk_id()] * len(SPECIALS) + ordinary
+        self._our_ids = {native: ours for ours, native in enumerate(ordinary, len(SPECIALS))}
+        self._renumbered = processor.unk_id() != UNK or any(a != b for a, b in self._our_ids.items())
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         escaped = [line.replace(_SPACE_MARK, _STAND_IN) for line in lines]
         encoded = self._processor.encode(escaped, num_threads=min(os.cpu_count() or 1, 1 + len(lines) // 256))
-        return [[self._ours.get(i, UNK) for i in row] for row in encoded] if self._renumbered else encoded
+        return [[self._our_ids.get(i, UNK) for i in row] for row in encoded] if self._renumbered else encoded
 
     def decode(self, tokens: Sequence[int]) -> str:
-        theirs = [self._theirs[token] for token in tokens if token not in (BLANK, BOS, EOS)]
-        return self._processor.decode(theirs).replace(_STAND_IN, _SPACE_MARK) if theirs else ""
+        native = [self._native_ids[token] for token in tokens if token not in (BLANK, BOS, EOS)]
+        return self._processor.decode(native).replace(_STAND_IN, _SPACE_MARK) if native else ""
+
+    def unknown_characters(self, lines: Sequence[str]) -> int:
+        # Asked for pieces, SentencePiece gives an unknown one as the text that it stands for.
+        rows = self._processor.encode([line.replace(_SPACE_MARK, _STAND_IN) for line in lines], out_type=str)
+        known = set(self.pieces[len(SPECIALS) :])
+        return sum(len(piece) for row in rows for piece in row if piece not in known)
 
 
 class VocabularyTokenizer(Tokenizer):
@@ -73,17 +85,22 @@ class VocabularyTokenizer(Tokenizer):
         self.pieces, self.language = list(pieces), language
         self.state = {"kind": kind, "pieces": self.pieces, "language": language}
         # A text's own "</s>" is an unknown word, not a marker.
-        self._numbers = {piece: i for i, piece in enumerate(self.pieces) if i >= len(SPECIALS)}
+        self._ids = {piece: i for i, piece in enumerate(self.pieces) if i >= len(SPECIALS)}
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
-        number = self._numbers.get
-        return [[number(unit, UNK) for unit in _units(self.kind, line, self.language)] for line in lines]
+        token_id = self._ids.get
+        return [[token_id(unit, UNK) for unit in _units(self.kind, line, self.language)] for line in lines]
 
     def decode(self, tokens: Sequence[int]) -> str:
         units = [self.pieces[token] for token in tokens if token not in (BLANK, BOS, EOS)]
         if self.kind == "word":
             return join_words(units, self.language)
         return ("" if self.kind == "char" else " ").join(units)
+
+    def unknown_characters(self, lines: Sequence[str]) -> int:
+        # WikiText and the Penn Treebank spell "<unk>" in the text itself, so nothing is lost there.
+        units = (unit for line in lines for unit in _units(self.kind, line, self.language))
+        return sum(len(unit) for unit in units if unit not in self._ids and unit != SPECIALS[UNK])
 
 
 class ByteTokenizer(Tokenizer):
@@ -127,6 +144,8 @@ def learn_tokenizers(kind: str, texts: Sequence[tuple[str, Iterable[str]]], size
         return [_learn_subwords([line for _, lines in texts for line in lines], size)] * len(texts)
     if 0 < size <= len(SPECIALS):
         raise UserError(f"-vocabSize {size} leaves no room beside the {len(SPECIALS)} special tokens. Raise it.")
+    if kind == "word":
+        texts = [(_spacy_language(language), lines) for language, lines in texts]
     counts: Counter[str] = Counter()
     for language, lines in texts:
         for line in lines:
@@ -134,6 +153,22 @@ def learn_tokenizers(kind: str, texts: Sequence[tuple[str, Iterable[str]]], size
     by_frequency = sorted(counts.keys() - SPECIALS, key=lambda unit: (-counts[unit], unit))
     pieces = [*SPECIALS, *by_frequency][: size or None]
     return [VocabularyTokenizer(kind, pieces, language) for language, _ in texts]
+
+
+def _spacy_language(tag: str) -> str:
+    """spaCy's code for a language. A tokenizer stores it, and so splits words as it did when it was learned."""
+    code = parse_language(tag).code
+    return tag if not has_rules(code) and has_rules(tag) else code
+
+
+def warn_of_missing_rules(tokenizer: Tokenizer) -> None:
+    """Say so if a word tokenizer has only spaces and punctuation to go by."""
+    if isinstance(tokenizer, VocabularyTokenizer) and tokenizer.kind == "word" and not has_rules(tokenizer.language):
+        unspaced = " It is written without spaces: segment it first, or use -tokenizer subword."
+        log.warning(
+            f"spaCy has no word splitter installed for {tokenizer.language}, so words end at spaces and punctuation."
+            + ("" if parse_language(tokenizer.language).spaced else unspaced)
+        )
 
 
 def _units(kind: str, line: str, language: str) -> Sequence[str]:
@@ -147,7 +182,8 @@ def _learn_subwords(lines: list[str], size: int) -> SubwordTokenizer:
     alphabet = set().union(*lines[:100_000])
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
+            # It skips longer lines itself, but up to 0.2.1 a word of just this length aborts the process.
+            sentence_iterator=(line for line in lines if len(line) < 1 << 16),
             model_writer=model,
             model_type="bpe",
             vocab_size=size,

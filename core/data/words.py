@@ -1,4 +1,7 @@
-"""Words and sentences, by spaCy's rules for a language; and the way back from words to text."""
+"""Splitting text into words and sentences by spaCy's rules, and joining words again.
+
+This file is copied beside exported models, so it imports nothing from Transept. A `language` here is spaCy's code.
+"""
 
 import functools
 import re
@@ -21,6 +24,11 @@ def _pipeline(language: str) -> Any:
     return pipeline
 
 
+def has_rules(language: str) -> bool:
+    """Whether spaCy can split this language. If not, it splits at spaces and punctuation."""
+    return _pipeline(language).lang != "xx"
+
+
 def split_words(text: str, language: str) -> list[str]:
     return [token.text for token in _pipeline(language).tokenizer(text) if not token.is_space]
 
@@ -32,8 +40,10 @@ def split_sentences(text: str, language: str) -> list[str]:
 
 def join_words(words: list[str], language: str) -> str:
     """Text with the usual spacing around punctuation, clitics, hyphens and quotes."""
+    if language in ("zh", "ja", "th") and has_rules(language):  # spaCy cut these words out of unspaced text
+        return "".join(words)
     parts: list[str] = []
-    glue, quoted = True, False
+    attached, quoted = True, False
     for word in words:
         closes = bool(_CLOSERS.fullmatch(word)) or word in ("-", "/")
         opens = bool(_OPENERS.fullmatch(word)) or word in ("-", "/")
@@ -45,6 +55,6 @@ def join_words(words: list[str], language: str) -> str:
             closes = False
         elif language in ("fr", "it", "ca") and _ELISION.fullmatch(word):
             opens = True
-        parts.append(word if glue or closes else " " + word)
-        glue = opens
+        parts.append(word if attached or closes else " " + word)
+        attached = opens
     return "".join(parts)

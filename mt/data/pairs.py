@@ -10,7 +10,7 @@ Pair = tuple[str, str]
 
 
 def clean_text(text: Any, where: str) -> str:
-    """A text that did not come through the line reader, made like one that did."""
+    """Text as the line reader would give it: one stripped line in NFC. `where` names it in errors."""
     if not isinstance(text, str):
         raise UserError(f"{where}: expected text, not {type(text).__name__}.")
     if re.search("[\0\ud800-\udfff]", text):

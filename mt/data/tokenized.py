@@ -18,6 +18,7 @@ from transept.core.data.tokenizers import (
     learn_tokenizers,
     read_tokenizer,
     restore_tokenizer,
+    warn_of_missing_rules,
 )
 from transept.core.errors import UserError
 from transept.core.runtime.log import log, progress
@@ -28,7 +29,7 @@ MAX_CHARACTERS_A_TOKEN = 64  # a line longer than this allows is over-long, and 
 
 
 def corpus_tokenizers(train: Split, config: DataConfig) -> list[Tokenizer]:
-    """The source's tokenizer and the target's."""
+    """The source's tokenizer and the target's, learned from a sample of `train` or read from a file."""
     if config.tokenizer == "byte" or config.tokenizer not in KINDS:
         if config.vocab_size or not config.joint_vocab:
             raise UserError(
@@ -55,6 +56,8 @@ def corpus_tokenizers(train: Split, config: DataConfig) -> list[Tokenizer]:
     tokenizers = [restore_tokenizer(state) for state in cached_value(digest("tokenizers", train.key, how), learn)]
     if (size := min(map(len, tokenizers))) < config.vocab_size and config.tokenizer != "char":
         log.info(f"The corpus fills a vocabulary of {size:,}, smaller than the {config.vocab_size:,} asked for.")
+    for tokenizer in tokenizers:
+        warn_of_missing_rules(tokenizer)
     return tokenizers
 
 
@@ -79,7 +82,7 @@ class Tokenized:
 
 
 def tokenize(split: Split, tokenizers: list[Tokenizer], max_length: int) -> Tokenized:
-    """The pairs that are neither empty nor over-long; the others are counted and reported."""
+    """Encode a split, or take it from the cache. Empty and over-long pairs are skipped, and counted in the log."""
     key = digest("pairs", split.key, [tokenizer.state for tokenizer in tokenizers], max_length)
     folder = cached_folder(key, lambda folder: _encode(split, tokenizers, max_length, folder))
     sides = []

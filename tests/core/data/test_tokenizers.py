@@ -7,7 +7,14 @@ import sentencepiece
 from helpers import MICRO, copy_pairs
 
 from transept import mt
-from transept.core.data.tokenizers import SPECIALS, UNK, learn_tokenizers, read_tokenizer, restore_tokenizer
+from transept.core.data.tokenizers import (
+    SPECIALS,
+    UNK,
+    learn_tokenizers,
+    read_tokenizer,
+    restore_tokenizer,
+    warn_of_missing_rules,
+)
 from transept.core.data.words import join_words, split_words
 from transept.core.errors import UserError
 from transept.mt.data.sample import sample_splits
@@ -55,13 +62,28 @@ def test_the_word_vocabulary_is_ordered_as_torchtext_orders_it(size):
 @pytest.mark.parametrize(
     ("language", "text"),
     [
-        ("en", "She hypotheses, \"it isn't John's well-known (old) hat!\""),
+        ("en", "She said, \"it isn't John's well-known (old) hat!\""),
         ("fr", "L'homme n'aime pas le T-shirt, n'est-ce pas ?"),
         ("de", "Er sagt: „Guten Tag“, und geht."),
     ],
 )
 def test_words_are_joined_back(language, text):
     assert join_words(split_words(text, language), language) == text
+
+
+def test_words_are_split_by_the_rules_of_any_spelling_of_the_tag(caplog):
+    for tag, text, words in (("fra_Latn", "l'eau", {"l'", "eau"}), ("zho_Hans", "猫睡觉", {"猫", "睡", "觉"})):
+        (tokenizer,) = learn_tokenizers("word", [(tag, [text])], 0)
+        assert set(tokenizer.pieces[4:]) == words and tokenizer.decode(tokenizer.encode([text])[0]) == text
+        warn_of_missing_rules(tokenizer)
+    assert not caplog.text
+    warn_of_missing_rules(learn_tokenizers("word", [("khm_Khmr", ["ឆ្មា"])], 0)[0])
+    assert "no word splitter installed for km" in caplog.text and "without spaces" in caplog.text
+
+
+def test_a_stored_word_tokenizer_keeps_the_rules_that_it_was_learned_with():
+    stored = {"kind": "word", "pieces": [*SPECIALS, "l'eau"], "language": "fra_Latn"}
+    assert restore_tokenizer(stored).encode(["l'eau"]) == [[4]]
 
 
 def test_training_from_a_torchtext_dataset():

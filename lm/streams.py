@@ -1,8 +1,9 @@
 """A text as one stream of token numbers, memory-mapped from the cache."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from transept.core.data.tokenizers import (
     restore_tokenizer,
 )
 from transept.core.errors import UserError
-from transept.core.runtime.log import progress
+from transept.core.runtime.log import log, progress
 from transept.lm.corpus import Text
 
 SAMPLE_CHARACTERS = 20_000_000  # that subwords are learned from; other vocabularies count the whole text
@@ -27,14 +28,25 @@ SAMPLE_CHARACTERS = 20_000_000  # that subwords are learned from; other vocabula
 
 @dataclass(frozen=True)
 class Stream:
-    """tokens[0] only starts the text: every token after it is predicted."""
+    """A text's tokens. The first is a start token, and every one after it is predicted."""
 
     tokens: np.ndarray
-    characters: int  # or bytes, for a model of bytes
+    size: int  # in characters, or in bytes for a model of bytes
     key: str
+    count_unknown: Callable[[], int] = lambda: 0  # the characters that became unknown tokens
 
     def __len__(self) -> int:
         return len(self.tokens) - 1
+
+    @cached_property
+    def characters(self) -> int:
+        """The divisor of bits a character. It leaves out what unknown tokens stand for, as they spell nothing."""
+        if unknown := self.count_unknown():
+            log.warning(
+                f"The vocabulary cannot spell {unknown:,} of the text's {self.size:,} characters. "
+                "Bits a character leave them out, and do not compare with those of a model that spells everything."
+            )
+        return max(1, self.size - unknown)
 
 
 def text_tokenizer(train: Text, config: DataConfig) -> Tokenizer:
@@ -69,12 +81,12 @@ def keeps_whitespace(tokenizer: Tokenizer) -> bool:
 
 
 def start_token(tokenizer: Tokenizer) -> int:
-    """A text begins as if a line had just ended."""
+    """The token that a stream starts with: a line end, so that the first line is like any other."""
     return tokenizer.encode(["\n"])[0][0] if keeps_whitespace(tokenizer) else tokenizer.eos_id
 
 
 def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Where whitespace is no token, each line that is not empty ends with the end marker."""
+    """A text's tokens. If the tokenizer drops whitespace, the end marker takes the place of each line's end."""
     if keeps_whitespace(tokenizer):
         return tokenizer.encode([text])[0]
     *lines, unended = tokenizer.encode(text.split("\n"))
@@ -101,14 +113,29 @@ def encode_blocks(text: Text, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
         yield np.array([tokenizer.eos_id])
 
 
+def tokenize_in_memory(text: Text, tokenizer: Tokenizer) -> Stream:
+    """As `tokenize`, for a short text that is not worth a place in the cache."""
+    tokens = np.concatenate(list(encode_blocks(text, tokenizer)))
+    return Stream(tokens, sum(map(len, text.blocks())), "", partial(_unknown_characters, text, tokens, tokenizer))
+
+
 def tokenize(text: Text, tokenizer: Tokenizer) -> Stream:
+    """Encode a text, or take it from the cache."""
     key, dtype = digest("stream", text.key, tokenizer.state), token_type(len(tokenizer))
 
     def build(folder: Path) -> None:
         for tokens in encode_blocks(text, tokenizer):
             append_array(folder / "tokens", tokens, dtype)
 
-    stream = Stream(map_array(cached_folder(key, build) / "tokens", dtype), text.size, key)
+    mapped = map_array(cached_folder(key, build) / "tokens", dtype)
+    count = partial(_unknown_characters, text, mapped, tokenizer)
+    stream = Stream(mapped, text.size, key, partial(cached_value, digest("unknown", key), count))
     if not len(stream):
         raise UserError(f"{text.name} is empty.")
     return stream
+
+
+def _unknown_characters(text: Text, tokens: np.ndarray, tokenizer: Tokenizer) -> int:
+    if tokenizer.kind == "byte" or tokenizer.unk_id not in tokens:
+        return 0
+    return sum(tokenizer.unknown_characters(block.split("\n")) for block in text.blocks())

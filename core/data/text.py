@@ -2,12 +2,13 @@
 
 import codecs
 import itertools
+import json
 import re
 import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import webencodings
 from xopen import xopen
@@ -16,9 +17,11 @@ from transept.core.errors import UserError
 
 BLOCK_BYTES = 1 << 20
 MAX_LINE_CHARACTERS = 64 << 20
+CR_LOOKAHEAD = 1 << 20
 # Text packs about 4 to 1 and repeated text a few hundred to 1. Beyond this, a file is a bomb.
 MAX_EXPANSION, FREE_EXPANSION_BYTES = 1000, 1 << 30
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_AT_LF, _AT_CR = r"(?<!\r)\r+\n", r"\r\n?"  # the line ends of a text with LF, and of one without
 _REMEDY = "Name its encoding, as in -encoding cp1252 or -encoding utf-16-le."
 
 
@@ -58,17 +61,24 @@ def _unpacked(descriptor: int, path: Path) -> IO[bytes]:
 
 
 def decode(blocks: Iterable[bytes], name: str, encoding: str, remedy: str = _REMEDY) -> Iterator[str]:
-    """Blocks of bytes as text with LF line ends. CR alone ends lines only where there is no LF at all."""
-    held, seen_lf = "", False
+    """Blocks of bytes as text with LF line ends.
+
+    CR alone ends lines only in a text with no LF. A text that goes on for CR_LOOKAHEAD characters after its first CR
+    without one is taken for such, so that it need not be held whole.
+    """
+    held, line_end = "", ""
     for text in _characters(iter(blocks), name, encoding, remedy):
         held += text
-        seen_lf = seen_lf or "\n" in text
-        if seen_lf or "\r" not in held:
+        if not line_end and "\n" in text:
+            line_end = _AT_LF
+        elif not line_end and 0 <= held.find("\r") < len(held) - CR_LOOKAHEAD:
+            line_end = _AT_CR
+        if line_end or "\r" not in held:
             ready = held.rstrip("\r")  # its LF may open the next block
             held = held[len(ready) :]
-            yield re.sub(r"\r+\n", "\n", ready) if "\r" in ready else ready
+            yield re.sub(line_end, "\n", ready) if "\r" in ready else ready
     if held:
-        yield "\n" if seen_lf else held.replace("\r", "\n")
+        yield "\n" if line_end == _AT_LF else held.replace("\r", "\n")
 
 
 def _characters(blocks: Iterator[bytes], name: str, encoding: str, remedy: str) -> Iterator[str]:
@@ -121,3 +131,11 @@ def read_text(path: Path, encoding: str = "utf-8", remedy: str = _REMEDY) -> Ite
 def read_lines(path: Path, encoding: str = "utf-8", normalize: bool = True, remedy: str = _REMEDY) -> Iterator[str]:
     """A file's lines, without their ends and in NFC."""
     return itertools.chain.from_iterable(line_groups(read_text(path, encoding, remedy), str(path), normalize))
+
+
+def parse_record(line: str, where: str) -> Any:
+    """One line of a JSON Lines file. `where` names it in the error."""
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{where}: not JSON ({error}). JSON Lines has one object a line.") from None

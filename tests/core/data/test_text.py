@@ -69,6 +69,15 @@ def test_only_a_line_feed_ends_a_line(inside):
     assert read(f"a{inside}b\n".encode()) == [f"a{inside}b"]
 
 
+def test_a_long_text_with_cr_line_ends_is_streamed(monkeypatch):
+    monkeypatch.setattr(text, "CR_LOOKAHEAD", 100)
+    blocks = iter([b"a\r\rbc\r"] * 1000)
+    groups = line_groups(decode(blocks, "x", "utf-8"), "x")
+    first = next(groups)
+    assert len(first) < 60
+    assert first + [line for group in groups for line in group] == ["a", "", "bc"] * 1000
+
+
 def test_bad_bytes_name_the_file_the_line_and_the_flag():
     content = "one\ntwo\ncafé\n".encode("cp1252")
     with pytest.raises(UserError, match=r"file, line 3: .* -encoding"):

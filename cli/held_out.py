@@ -35,7 +35,7 @@ def names_data(args: argparse.Namespace) -> bool:
 
 
 def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
-    """By name: lists of sentence pairs, or a language model's texts."""
+    """The splits that the flags ask for, by name. Each is a list of sentence pairs, or a language model's text."""
     from transept.core.data.datasets import locate_data
     from transept.core.settings.loading import load_settings
 
@@ -50,16 +50,16 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
         return {"test": _files(args, s)}
     path = locate_data(s, of_a_model=True)
     if s.task == "mt":
-        from transept.mt.data.corpus import open_corpus
+        from transept.mt.data.corpus import describe, open_corpus
 
-        corpus = open_corpus(path, s)
+        corpus = open_corpus(path, s, training=False)
         valid: dict[str, Any] = {"valid": corpus.valid} if corpus.valid else {}
         tests: dict[str, Any] = {test.name if len(corpus.tests) > 1 else "test": test for test in corpus.tests}
         label = corpus.label
     else:
         from transept.lm.corpus import open_corpus as open_texts
 
-        label, texts = open_texts(path, s)
+        label, texts = open_texts(path, s, training=False)
         valid = {name: text for name, text in texts.items() if name == "valid"}
         tests = {name: text for name, text in texts.items() if name not in ("train", "valid")}
     chosen = {None: tests or valid, "valid": valid, "test": tests, "all": valid | tests}[args.split]
@@ -69,6 +69,9 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
         from transept.core.runtime.log import log
 
         log.info(f"Scoring on {label}.")
+    elif s.task == "mt":
+        for split in chosen.values():
+            describe(split, s)
     return {name: list(split.read()) if s.task == "mt" else split for name, split in chosen.items()}
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,19 +10,24 @@ from pathlib import Path
 
 from transept.core.data.cache import cached_value, digest, file_digest
 from transept.core.data.config import DataConfig
-from transept.core.data.datasets import split_files
-from transept.core.data.text import BLOCK_BYTES, read_bytes, read_text
+from transept.core.data.folders import SPLITS, Source, excerpt, log_files, sources_of, split_named, visible_files
+from transept.core.data.text import BLOCK_BYTES, parse_record, plain_name, read_bytes, read_lines, read_text
 from transept.core.errors import UserError
 from transept.core.runtime.log import log
 from transept.core.settings.options import bare
 from transept.lm.sample import sample_text
+from transept.profiling.display import printable
 
-SPLITS = ("train", "valid", "test")
+# What lies beside a corpus under the name of a split: scripts, settings, logs, and other tools' binary files.
+_NOT_TEXT = re.compile(
+    r"\.(py|pyc|ipynb|sh|bat|ps1|slurm|sbatch|ya?ml|toml|cfg|ini|log|out|err|bak|bin|idx|npy|npz|pkl|pth|ckpt|chkpt"
+    r"|model|vocab|parquet|arrow)$|~$"
+)
 
 
 @dataclass(frozen=True)
 class Text:
-    """Blocks end between words. For the byte tokenizer, each character of a block is one byte."""
+    """A text that is read in blocks, which end between words. For the byte tokenizer, a character stands for a byte."""
 
     name: str
     blocks: Callable[[], Iterable[str]]
@@ -32,6 +38,8 @@ class Text:
         return cached_value(digest("size", self.key), lambda: sum(map(len, self.blocks())))
 
     def part(self, name: str, start: int, end: int, whole_words: bool) -> "Text":
+        """The characters from `start` to `end`. With `whole_words`, both move on to the end of a line or word."""
+
         def border(block: str, at: int) -> int:
             if not (whole_words and 0 < at < len(block)):
                 return max(0, at)
@@ -48,8 +56,11 @@ class Text:
         return Text(name, blocks, digest(self.key, start, end, whole_words))
 
 
-def open_corpus(path: Path | None, config: DataConfig) -> tuple[str, dict[str, Text]]:
-    """The corpus's label and its splits. A lone text is split by `split_shares`, in order."""
+def open_corpus(path: Path | None, config: DataConfig, training: bool = True) -> tuple[str, dict[str, Text]]:
+    """The corpus's label and its splits. A lone text is split by `split_shares`, in order.
+
+    For `training`, the log says which files are used, and shows how the text starts.
+    """
     if len(config.split_shares) != 3 or not all(config.split_shares[:2]):
         raise UserError(
             "-splitShares takes three numbers, for train, valid and test, as in 90 5 5. Only the last may be 0."
@@ -57,17 +68,21 @@ def open_corpus(path: Path | None, config: DataConfig) -> tuple[str, dict[str, T
     if path is None:
         return "the built-in synthetic sample", _split(in_memory(sample_text(), config), config.split_shares, config)
     if path.is_file():
-        return path.name, _split(from_file(path, config), config.split_shares, config)
-    found = {split: split_files(path, split) for split in SPLITS}
-    for files in (found["train"], found["valid"]):
-        if len(files) > 1:
-            raise UserError(f"Both {files[0]} and {files[1]} could be the same split. Move one away, or name one file.")
+        text = from_file(path, config)
+        if training:
+            _log_start(text, config)
+        return text.name, _split(text, config.split_shares, config)
+    sources = [_source(file) for file in visible_files(path) if not _NOT_TEXT.search(plain_name(file))]
+    # A name that only hints at its split, as loss_val.png, must at least be that of a text.
+    sources = [s for s in sources if split_named(s.stem)[0] < 2 or s.kind in ("txt", "jsonl")]
+    found = {split: sources_of(split, sources) for split in SPLITS}
+    texts = {split: [from_file(source.files[0], config) for source in found[split]] for split in SPLITS}
+    splits = {split: _joined(texts[split]) for split in ("train", "valid") if texts[split]}
     # Several test splits go by their files' names.
-    splits = {
-        split if len(files) == 1 else file.name: from_file(file, config)
-        for split, files in found.items()
-        for file in files
-    }
+    splits |= {"test" if len(texts["test"]) == 1 else text.name: text for text in texts["test"]}
+    if training and "train" in splits:
+        log_files(path, found)
+        _log_start(splits["train"], config)
     if not splits:
         raise UserError(f"{path} has no train.txt. Add one, or give -datapath one file, which is then split.")
     if "train" in splits and "valid" not in splits:
@@ -76,7 +91,7 @@ def open_corpus(path: Path | None, config: DataConfig) -> tuple[str, dict[str, T
         splits |= _split(splits["train"], shares, config)
     elif config.split_shares != DataConfig.split_shares:
         log.info(f"{path} has its own splits, so -splitShares does not apply.")
-    return path.resolve().name, splits
+    return printable(path.resolve().name), splits
 
 
 def split_text(text: str, config: DataConfig) -> dict[str, Text]:
@@ -90,18 +105,78 @@ def in_memory(text: str, config: DataConfig) -> Text:
 
 
 def from_file(path: Path, config: DataConfig) -> Text:
-    def blocks() -> Iterator[str]:
-        if config.tokenizer != "byte":
-            return _between_words(read_text(path, config.encoding))
-        marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        if bare(config.encoding) != "utf8" or next(read_bytes(path), b"").startswith(marks):
-            return (block.encode().decode("latin-1") for block in _between_words(read_text(path, config.encoding)))
-        return (block.decode("latin-1") for block in read_bytes(path))  # as they are, as enwik8's scores require
+    """A plain text, or the texts of a JSON Lines file, one after the other."""
+    records, as_bytes = _holds_records(path, config), config.tokenizer == "byte"
 
-    return Text(path.name, blocks, digest(file_digest(path), config.encoding, config.tokenizer == "byte"))
+    def blocks() -> Iterator[str]:
+        marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        plain = as_bytes and not records and bare(config.encoding) == "utf8"
+        if plain and not next(read_bytes(path), b"").startswith(marks):
+            return (block.decode("latin-1") for block in read_bytes(path))  # as they are, as enwik8's scores require
+        texts = _between_words(_record_texts(path, config) if records else read_text(path, config.encoding))
+        return (block.encode().decode("latin-1") for block in texts) if as_bytes else texts
+
+    key = digest(file_digest(path), config.encoding, as_bytes)
+    return Text(printable(path.name), blocks, digest(key, "records") if records else key)
+
+
+def _source(path: Path) -> Source:
+    stem, _, suffix = plain_name(path).rpartition(".")
+    if stem and suffix.isalpha() and not split_named(suffix)[1]:  # in ptb.train and train.00, it names no format
+        return Source(stem, (path,), suffix)
+    return Source(plain_name(path), (path,))
+
+
+def _joined(shards: list[Text]) -> Text:
+    def blocks() -> Iterator[str]:
+        ending = "\n"
+        for shard in shards:
+            if ending != "\n":  # or the last line of one shard would run into the first of the next
+                yield (ending := "\n")
+            for block in filter(None, shard.blocks()):
+                yield block
+                ending = block[-1]
+
+    if len(shards) == 1:
+        return shards[0]
+    return Text(f"{shards[0].name} and {len(shards) - 1} more", blocks, digest([shard.key for shard in shards]))
+
+
+def _log_start(text: Text, config: DataConfig) -> None:
+    start = next(iter(text.blocks()), "").lstrip(" \r\n")[:1000]
+    if config.tokenizer == "byte":
+        start = start.encode("latin-1").decode(errors="replace")
+    log.info(f"{text.name} starts: {excerpt(start)}")
+
+
+def _holds_records(path: Path, config: DataConfig) -> bool:
+    if plain_name(path).endswith(".json"):  # JSON Lines often goes by this suffix too
+        first = next(read_text(path, config.encoding), "").lstrip().partition("\n")[0]
+        return first.startswith("{") and '"text"' in first
+    return plain_name(path).endswith((".jsonl", ".ndjson"))
+
+
+def _record_texts(path: Path, config: DataConfig) -> Iterator[str]:
+    """Each record's text, ended by a line end. A record is a string, or an object with `text`, `content` or one key."""
+    for number, line in enumerate(read_lines(path, config.encoding), 1):
+        if not line.strip():
+            continue
+        text = record = parse_record(line, f"{path}, line {number}")
+        if isinstance(record, dict):
+            fields = {key.strip().casefold(): value for key, value in record.items()}
+            only = next(iter(record.values())) if len(record) == 1 else None
+            text = (fields["text"] or "") if "text" in fields else fields.get("content", only)
+        if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+            raise UserError(
+                f'{path}, line {number}: expected valid text, as in {{"text": "…"}}. '
+                "To model the JSON itself, name the file .txt."
+            )
+        if text:
+            yield text.replace("\r\n", "\n").removesuffix("\n") + "\n"
 
 
 def _between_words(texts: Iterable[str]) -> Iterator[str]:
+    """The same text in NFC, in blocks that end at a line's end or else at a space."""
     tail = ""
     for text in texts:
         tail += text

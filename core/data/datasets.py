@@ -1,14 +1,12 @@
 """Where the data is: the user's path, a public corpus in the cache, or nowhere."""
 
 import os
-import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from transept.core.data.cache import cache_root
 from transept.core.data.config import DataConfig
-from transept.core.data.text import plain_name
 from transept.core.errors import UserError, suggest
 from transept.core.runtime.log import log
 from transept.core.settings.loading import DEFAULT_DATA
@@ -69,16 +67,6 @@ def locate_data(config: DataConfig, of_a_model: bool = False) -> Path | None:
             )
         return path
     return DEFAULT_DATA if DEFAULT_DATA.is_dir() and not of_a_model else None
-
-
-def split_files(folder: Path, split: str) -> list[Path]:
-    """The files of a folder that belong to the split train, valid or test."""
-    names = {"train": r"train(ing)?(\.|$)", "valid": r"(valid(ation)?|val|dev)(\.|$)", "test": r"test"}[split]
-    files = [path for path in sorted(folder.iterdir()) if path.is_file()]
-    # A corpus's name may come first, as in wiki.train.tokens.
-    return [p for p in files if re.match(names, plain_name(p))] or [
-        p for p in files if re.search(rf"\w\.{names}", plain_name(p)) and not p.name.startswith(".")
-    ]
 
 
 def fetch(name: str, task: str) -> Path:

@@ -2,46 +2,68 @@
 
 import itertools
 import random
-import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from transept.core.data.cache import cached_value, digest, file_digest
 from transept.core.data.config import DataConfig
-from transept.core.data.datasets import split_files
+from transept.core.data.folders import Source, excerpt, log_files
 from transept.core.data.text import plain_name, read_lines
 from transept.core.errors import UserError
 from transept.core.runtime.log import log, progress
+from transept.mt.data.layout import find_sources
+from transept.mt.data.layout import no_split as no_split
+from transept.mt.data.notes import Notes
 from transept.mt.data.pairs import Pair, clean_text
 from transept.mt.data.sample import sample_splits
-from transept.mt.data.tables import TABLE_SUFFIXES, read_table
+from transept.mt.data.tables import read_table
+from transept.profiling.display import printable
 
 MAX_HELD_OUT = 2000
 
 
 @dataclass(frozen=True)
 class Split:
+    """Pairs that can be read any number of times, and are never all in memory."""
+
     name: str
-    read: Callable[[], Iterable[Pair]]
+    reader: Callable[[Notes], Iterable[Pair]]
     identify: Callable[[], str]
+    shards: tuple["Split", ...] = ()
+
+    def read(self) -> Iterable[Pair]:
+        return self.reader(Notes())
 
     @cached_property
     def key(self) -> str:
-        """Changes when the pairs do."""
+        """A digest of the files and of how they are read, which the cache and a run's fingerprint go by."""
         return self.identify()
 
-    @cached_property
+    @property
     def count(self) -> int:
-        def count_pairs() -> int:
-            return sum(1 for _ in progress("Reading", iterable=self.read(), unit=" pairs", unit_scale=True))
+        return sum(shard.count for shard in self.shards) if self.shards else self._survey["pairs"]
 
-        return cached_value(digest("count", self.key), count_pairs)
+    def report_rows(self) -> None:
+        """Log the rows that are not pairs."""
+        for shard in self.shards or (self,):
+            Notes(**shard._survey["notes"]).report(shard.name)
+
+    @cached_property
+    def _survey(self) -> dict[str, Any]:
+        def survey() -> dict[str, Any]:
+            notes = Notes()
+            pairs = sum(1 for _ in progress("Reading", iterable=self.reader(notes), unit=" pairs", unit_scale=True))
+            return {"pairs": pairs, "notes": asdict(notes)}
+
+        return cached_value(digest("survey", self.key), survey)
 
     def where(self, name: str, indices: set[int], inside: bool) -> "Split":
-        def read() -> Iterator[Pair]:
+        """The pairs whose indices are `inside` the set, or else outside it."""
+
+        def read(_: Notes) -> Iterator[Pair]:
             return (pair for index, pair in enumerate(self.read()) if (index in indices) == inside)
 
         return Split(name, read, lambda: digest(self.key, sorted(indices), inside))
@@ -73,8 +95,11 @@ class Corpus:
         return replace(self, train=train, valid=valid, tests=tests)
 
 
-def open_corpus(path: Path | None, config: DataConfig) -> Corpus:
-    """A folder of splits, one file to split, or with no path the built-in sample."""
+def open_corpus(path: Path | None, config: DataConfig, training: bool = True) -> Corpus:
+    """A folder of splits, one file to split, or with no path the built-in sample.
+
+    For `training`, the log says which files and rows are used, and shows the first pair.
+    """
     if path is None:
         languages = (config.source_lang, config.target_lang)
         if set(languages) != {"en", "fr"}:
@@ -85,28 +110,26 @@ def open_corpus(path: Path | None, config: DataConfig) -> Corpus:
         )
         return Corpus("the built-in synthetic sample", train, valid, [test])
     if path.is_file():
-        return Corpus(path.name, _table(path, config), None).with_held_out(config.seed, test_too=True)
-    trains, valids, tests = (_find_splits(path, split, config) for split in ("train", "valid", "test"))
-    for found in (trains, valids):
-        if len(found) > 1:
-            raise UserError(
-                f"Both {found[0].name} and {found[1].name} could be the same split of {path}. Move one away."
-            )
-    if not (trains or valids or tests):
-        raise no_split(path, "train", config)
-    return Corpus(path.resolve().name, next(iter(trains), None), next(iter(valids), None), tests).with_held_out(
-        config.seed
-    )
+        corpus = Corpus(printable(path.name), _table(path, config), None)
+    else:
+        sources = find_sources(path, config)
+        if training:
+            log_files(path, sources)
+        trains, valids, tests = ([_open(source, config) for source in found] for found in sources.values())
+        corpus = Corpus(printable(path.resolve().name), _joined(trains), _joined(valids), tests)
+    for split in (corpus.train, corpus.valid) if training else ():
+        if split:
+            describe(split, config)
+    return corpus.with_held_out(config.seed, test_too=path.is_file())
 
 
-def no_split(folder: Path, split: str, config: DataConfig) -> UserError:
-    held = sorted(path.name for path in folder.iterdir())
-    return UserError(
-        f"{folder} has neither {split}.{config.source_lang} with {split}.{config.target_lang}, "
-        f"nor {split}.tsv, .csv or .jsonl. "
-        f"It holds {', '.join(held[:12]) or 'nothing'}{', …' if len(held) > 12 else ''}. "
-        "Check -sourceLang and -targetLang, or give -datapath one table."
-    )
+def describe(split: Split, config: DataConfig) -> None:
+    """Log the rows passed over, and the first pair under its languages, so that a wrong direction shows at once."""
+    split.report_rows()
+    languages = (config.source_lang, config.target_lang)
+    for pair in itertools.islice(filter(all, split.read()), 1):
+        sides = (f"\n  {language}: {excerpt(text)}" for language, text in zip(languages, pair))
+        log.info(f"The first pair of {split.name}:{''.join(sides)}")
 
 
 def in_memory(examples: Iterable[Any], name: str) -> Split:
@@ -119,7 +142,7 @@ def in_memory(examples: Iterable[Any], name: str) -> Split:
             raise UserError(f"{where}: expected (source, target), not {str(example)[:80]!r}.")
         source, target = (clean_text(" ".join(s) if isinstance(s, list) else s, where) for s in sides)
         pairs.append((source, target))
-    return Split(name, lambda: pairs, lambda: digest(pairs))
+    return Split(name, lambda _: pairs, lambda: digest(pairs))
 
 
 def read_aligned(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
@@ -138,34 +161,26 @@ def read_aligned(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
 
 def _table(path: Path, config: DataConfig) -> Split:
     how = (plain_name(path).rpartition(".")[2], config.encoding, config.source_lang, config.target_lang, config.columns)
-    return Split(path.name, partial(read_table, path, config), lambda: digest(file_digest(path), how))
+    return Split(printable(path.name), partial(read_table, path, config), lambda: digest(file_digest(path), how))
 
 
-def _aligned(source: Path, target: Path, encoding: str) -> Split:
-    read = partial(read_aligned, source, target, encoding)
-    return Split(source.name, read, lambda: digest(file_digest(source), file_digest(target), encoding))
+def _open(source: Source, config: DataConfig) -> Split:
+    if len(source.files) == 1:
+        return _table(source.files[0], config)
+    first, second = source.files
+    return Split(
+        printable(first.name),
+        lambda _: read_aligned(first, second, config.encoding),
+        lambda: digest(file_digest(first), file_digest(second), config.encoding),
+    )
 
 
-def _find_splits(folder: Path, split: str, config: DataConfig) -> list[Split]:
-    files = split_files(folder, split)
-    found = [_table(path, config) for path in files if plain_name(path).endswith(TABLE_SUFFIXES)]
-    languages, encoding = (config.source_lang, config.target_lang), config.encoding
-    for suffixes in (languages, ("src", "tgt"), ("src", "trg"), ("source", "target")):
-        sources, targets = (_by_stem(files, suffix) for suffix in suffixes)
-        if sources.keys() & targets.keys() and suffixes[0] != suffixes[1]:
-            if config.columns:
-                raise UserError(f"-columns is for tables, but {folder} has one file a language. Leave it out.")
-            return found + [_aligned(sources[stem], targets[stem], encoding) for stem in sources if stem in targets]
-    if not found and split != "test" and any(_by_stem(files, lang) for lang in languages):
-        raise no_split(folder, split, config)
-    return found or [_table(path, config) for path in files if re.fullmatch(r"[^.]+\.txt", plain_name(path))]
-
-
-def _by_stem(files: list[Path], language: str) -> dict[str, Path]:
-    stems: dict[str, Path] = {}
-    for path in files:
-        if match := re.fullmatch(rf"(.+)\.{re.escape(language.lower())}(\.txt)?", plain_name(path)):
-            if match[1] in stems:
-                raise UserError(f"Both {stems[match[1]]} and {path} could be the same text. Move one away.")
-            stems[match[1]] = path
-    return stems
+def _joined(shards: list[Split]) -> Split | None:
+    if len(shards) < 2:
+        return shards[0] if shards else None
+    return Split(
+        f"{shards[0].name} and {len(shards) - 1} more",
+        lambda _: itertools.chain.from_iterable(shard.read() for shard in shards),
+        lambda: digest([shard.key for shard in shards]),
+        tuple(shards),
+    )

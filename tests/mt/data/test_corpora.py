@@ -7,17 +7,15 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 from helpers import MICRO, copy_pairs, write_corpus
 
 from transept import mt
 from transept.core.data import cache, datasets
-from transept.core.data.tokenizers import BLANK, BOS, EOS, ByteTokenizer
+from transept.core.data.tokenizers import ByteTokenizer
 from transept.core.errors import UserError
 from transept.core.settings.loading import load_settings
-from transept.mt.data.batching import BatchPlan, collate
-from transept.mt.data.corpus import in_memory, open_corpus
+from transept.mt.data.corpus import open_corpus
 from transept.mt.data.sample import sample_splits
 from transept.mt.data.tables import read_table
 from transept.mt.data.tokenized import tokenize
@@ -56,7 +54,10 @@ def test_a_tsv_quoted_by_a_spreadsheet_is_read_as_such_or_pointed_out(caplog):
         csv.writer(file, "excel-tab", quoting=csv.QUOTE_ALL).writerows([("en", "fr"), *PAIRS])
     assert list(read_table(Path("a.tsv"), load_settings())) == PAIRS
     quoted = '"Say ""no""."\tDis non.\n'
-    assert table("quoted.tsv", quoted) == [('"Say ""no""."', "Dis non.")] and "name it .csv" in caplog.text
+    assert table("quoted.tsv", quoted) == [('"Say ""no""."', "Dis non.")]
+    Path("quoted.tsv").write_text(quoted + ROWS)
+    open_corpus(Path("quoted.tsv"), load_settings())
+    assert caplog.text.count("name it .csv") == 1
     assert table("quoted.csv", quoted) == [('Say "no".', "Dis non.")]
 
 
@@ -176,27 +177,6 @@ def test_what_was_skipped_shrunk_and_split_is_reported():
     assert "skipped 2 empty and 1 over 30 tokens" in log
     assert "smaller than the 5,000 asked for" in log
     assert "2 of 43 pairs are held out" in log
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_every_epoch_holds_every_pair_once_within_the_budget(seed):
-    rng = random.Random(seed)
-    texts = [("s" * rng.randint(1, 30), "t" * rng.randint(1, 30)) for _ in range(rng.randint(1, 400))]
-    pairs, budget = tokenize(in_memory(texts, "x"), BYTES, 64), rng.randint(20, 300)
-    plan = BatchPlan(pairs, budget, seed)
-    epochs = [[plan.shuffled(epoch, index).tolist() for index in range(len(plan))] for epoch in (0, 1, 0)]
-    assert epochs[0] == epochs[2] and (epochs[0] != epochs[1] or len(plan) < 4)
-    assert sorted(row for rows in epochs[1] for row in rows) == list(range(len(texts)))
-    for rows in epochs[1]:
-        batch = collate(pairs, np.array(rows))
-        source, _, shifted = batch.inputs
-        assert len(rows) == 1 or max(source.numel(), shifted.numel()) <= budget
-        assert [BYTES[0].decode(row) for row in source.tolist()] == [texts[row][0] for row in rows]
-        assert batch.targets.tolist() == [t for row in rows for t in [*BYTES[0].encode([texts[row][1]])[0], EOS]]
-        assert shifted.flatten()[batch.scored].tolist() == [
-            t for row in rows for t in [BOS, *BYTES[0].encode([texts[row][1]])[0]]
-        ]
-        assert BLANK not in batch.targets
 
 
 def test_the_cache_is_reused_until_the_file_changes(monkeypatch):

@@ -23,7 +23,7 @@ from transept.core.data.config import DataConfig
 from transept.core.data.tokenizers import BLANK, BOS, EOS
 from transept.core.runtime.machine import tune_process
 from transept.mt.data.corpus import open_corpus
-from transept.mt.decoding.search import Rules, greedy
+from transept.mt.decoding.search import Constraints, greedy
 
 Batches = list[list[list[int]]]
 
@@ -49,9 +49,13 @@ def ours(folder: Path, mode: str, batches: Batches) -> None:
     for batch in batches:
         length = len(batch[-1])
         source = torch.tensor([[*tokens, EOS] + [BLANK] * (length - len(tokens)) for tokens in batch])
-        rules = Rules(torch.full((len(batch),), length), source[:, :0], silent, torch.tensor([BLANK, BOS, EOS]))
+        constraints = Constraints(
+            torch.full((len(batch),), length), source[:, :0], silent, torch.tensor([BLANK, BOS, EOS]), BOS, EOS
+        )
         with torch.inference_mode():
-            assert {len(said) for said in greedy(translator.model, source, source != BLANK, rules)} == {length}
+            assert {len(outputs) for outputs in greedy(translator.engine, source, source != BLANK, constraints)} == {
+                length
+            }
 
 
 def theirs(folder: Path, mode: str, batches: Batches) -> None:

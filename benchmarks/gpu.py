@@ -17,7 +17,7 @@ from common import parser, table
 from steps import stepper
 from torch import nn
 
-from transept.core.attention.kernels import steady_kernels
+from transept.core.attention.kernels import without_cudnn_attention
 from transept.core.data.tokenizers import BLANK
 from transept.core.nn.embeddings import sinusoids
 from transept.core.training.step import Stepper
@@ -41,7 +41,7 @@ def write_corpus(path: Path) -> None:
 
 def plain_loop(ours: Stepper, autocast: bool) -> Callable[[int], Work]:
     """Our shape and batches in a plain loop, with fused Adam and our choice of attention kernels."""
-    s = ours.settings
+    s = ours.task.settings
     network = nn.Transformer(
         s.d_model, s.heads, s.encoder_layers, s.decoder_layers, s.d_ff, s.dropout, batch_first=True, norm_first=True
     ).cuda()
@@ -54,7 +54,7 @@ def plain_loop(ours: Stepper, autocast: bool) -> Callable[[int], Work]:
     optimizer = torch.optim.Adam(parameters, 1e-4, (0.9, 0.98), 1e-9, fused=True)
 
     def step(number: int) -> Work:
-        work = ours.loader.load(*divmod(number, ours.task.steps_per_epoch), 1)
+        work, ours.loader.state = ours.loader.load(1)
         batch: Any = work.batches[0]
         source, _, target = batch.inputs
         x, y = (
@@ -62,7 +62,7 @@ def plain_loop(ours: Stepper, autocast: bool) -> Callable[[int], Work]:
             for t in (source, target)
         )
         future = nn.Transformer.generate_square_subsequent_mask(y.shape[1], y.device)
-        with torch.autocast("cuda", torch.bfloat16, autocast), steady_kernels():
+        with torch.autocast("cuda", torch.bfloat16, autocast), without_cudnn_attention():
             hidden = network(
                 x,
                 y,

@@ -8,7 +8,8 @@ from common import in_turns, parser, table
 from torch import Tensor
 from torch.nn.functional import normalize, scaled_dot_product_attention
 
-from transept.core.attention import LayerState, attention_backend
+from transept.core.attention import LayerState, build_attention
+from transept.core.attention.config import AttentionConfig
 from transept.core.runtime.machine import tune_process
 from transept.core.settings.defaults import MODEL_TYPES, with_recipe
 from transept.core.settings.loading import load_settings
@@ -32,7 +33,7 @@ def main() -> None:
 
     def sparse(options: dict[str, object]) -> Callable[[], Tensor]:
         s = with_recipe(load_settings(None, task="lm", context=args.length, dropout=0, **options), MODEL_TYPES["small"])
-        backend = attention_backend(s)(s, causal=True)
+        backend = build_attention(AttentionConfig.of(s), causal=True)
         return lambda: backend.attend(q, normalize(q, dim=-1) if s.attention == "lsh" else k, v, LayerState())
 
     def both_ways(forward: Callable[[], Tensor]) -> None:

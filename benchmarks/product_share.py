@@ -5,7 +5,8 @@ from common import in_turns, parser, table
 from steps import stepper
 
 from transept.core.nn.linear import product
-from transept.profiling.flops import FlopCounter, product_rate
+from transept.core.nn.native.library import plain_kernels
+from transept.profiling.flops import flop_counter, product_rate
 
 SIDE, STEPS = 2048, 2
 
@@ -18,19 +19,20 @@ def main() -> None:
     driven = stepper(datapath=args.data, model_type=args.shape, vocab_size=8000, batch_size=2048)
 
     def train() -> None:
+        driven.loader.state = None  # the same batches every time
         for number in range(STEPS):
             driven.step(number, 0.1)
 
-    with FlopCounter() as counter:
+    with plain_kernels(), flop_counter() as counter:
         train()
-    square, count = torch.randn(SIDE, SIDE), max(1, counter.flops // (2 * SIDE**3))
+    square, count = torch.randn(SIDE, SIDE), max(1, counter.get_total_flops() // (2 * SIDE**3))
 
     def multiply() -> None:
         for _ in range(count):
             product(square, square)
 
     seconds = in_turns({"steps": train, "products": multiply}, args.rounds)
-    achieved = counter.flops / seconds["steps"]
+    achieved = counter.get_total_flops() / seconds["steps"]
     rates = {
         "the products of a training step, over its whole time": achieved,
         f"products of side {SIDE}, for as many operations": count * 2 * SIDE**3 / seconds["products"],

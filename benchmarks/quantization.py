@@ -35,7 +35,7 @@ def as_trained(folder: str) -> mt.Translator:
     model = plain_model(checkpoint, build_model)
     make_quantization_aware(model, Scheme.of(checkpoint.settings), 0, Ranks(device))
     model.to(device).eval().load_state_dict(checkpoint.weights)
-    return mt.Translator(model, checkpoint.tokenizers, checkpoint.settings)
+    return mt.Translator(model, checkpoint.tokenizers, checkpoint.settings.select(DataConfig))
 
 
 def main() -> None:
@@ -68,9 +68,9 @@ def main() -> None:
         sources, references = zip(*corpus.tests[0].read())
 
         def row(name: str, translators: list[mt.Translator], simulated: list[mt.Translator]) -> list[str]:
-            said = [translator.translate(sources) for translator in translators]
-            scores = [corpus_bleu(lines, references, "fr") for lines in said]
-            same = [a == b for lines, other in zip(said, simulated) for a, b in zip(lines, other.translate(sources))]
+            outputs = [translator.translate(sources) for translator in translators]
+            scores = [corpus_bleu(lines, references, "fr") for lines in outputs]
+            same = [a == b for lines, other in zip(outputs, simulated) for a, b in zip(lines, other.translate(sources))]
             each = ", ".join(f"{score:.1f}" for score in scores)
             return [name, f"{sum(scores) / len(scores):.2f}", each, f"{sum(same) / len(same):.1%}" if same else ""]
 

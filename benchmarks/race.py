@@ -72,7 +72,7 @@ def main() -> None:
     curves: dict[str, Curve] = json.loads(kept.read_text()) if args.resume and kept.exists() else {}
 
     def note(name: str, outputs: list[tuple[float, list[str]]]) -> None:
-        curves[name] = [(seconds, corpus_bleu(said, references, "fr")) for seconds, said in outputs]
+        curves[name] = [(seconds, corpus_bleu(outputs, references, "fr")) for seconds, outputs in outputs]
         kept.write_text(json.dumps(curves))
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from transept import mt
 from transept.core.checkpoint.format import checkpoint_path
-from transept.core.data.config import DataConfig
 from transept.mt.data.corpus import open_corpus
 from transept.mt.scoring import corpus_bleu
 
@@ -31,12 +30,12 @@ def main() -> None:
     flags.add_argument("model", type=checkpoint_path)
     args = flags.parse_args()
     exact = mt.Translator.load(args.model, mode="full", device="cpu")
-    sources, references = zip(*open_corpus(args.data, exact.settings.select(DataConfig)).tests[0].read())
+    sources, references = zip(*open_corpus(args.data, exact.settings).tests[0].read())
     expected = exact.translate(sources)
 
-    def row(name: str, said: list[str], file: Path, held: int = 0) -> list[str]:
-        same = sum(a == b for a, b in zip(said, expected, strict=True)) / len(said)
-        bleu = corpus_bleu(said, references, exact.settings.target_lang)
+    def row(name: str, outputs: list[str], file: Path, held: int = 0) -> list[str]:
+        same = sum(a == b for a, b in zip(outputs, expected, strict=True)) / len(outputs)
+        bleu = corpus_bleu(outputs, references, exact.settings.target_lang)
         return [
             name,
             f"{bleu:.2f}",
@@ -55,8 +54,8 @@ def main() -> None:
         ]
         for mode in ("full", "int8"):
             mt.export_ctranslate2(args.model, folder / mode, mode=mode)
-            said = run(sys.executable, folder / mode / "example.py", input="\n".join(sources)).stdout.splitlines()
-            rows.append(row(f"CTranslate2, {mode}", said, folder / mode / "model.bin"))
+            outputs = run(sys.executable, folder / mode / "example.py", input="\n".join(sources)).stdout.splitlines()
+            rows.append(row(f"CTranslate2, {mode}", outputs, folder / mode / "model.bin"))
         table(["", "test BLEU", "same as fp32", "MiB on disk", "MiB of weights in memory"], rows)
 
 

@@ -50,7 +50,7 @@ def run(arguments: list[str]) -> None:
     task: Any = mt if original.settings.task == "mt" else lm
     load = (mt.Translator if task is mt else lm.LanguageModel).load
     exact = load(source, mode="full", device=args.devices)
-    title, data = _check_data(args, exact)
+    title, data = _check_data(args, exact, original.settings)
     outputs = (
         {bits: Path(args.output) / f"{bits}-bit.chkpt" for bits in args.sweep}
         if args.sweep
@@ -74,7 +74,7 @@ def run(arguments: list[str]) -> None:
     log.info(f"Wrote {args.output}.")
 
 
-def _check_data(args: argparse.Namespace, model: Any) -> tuple[str, Any]:
+def _check_data(args: argparse.Namespace, model: Any, trained: Any) -> tuple[str, Any]:
     """A text; or pairs, whose references are None if there are none."""
     translating = model.settings.task == "mt"
     if translating and args.source and not (args.reference or names_corpus(args)):
@@ -82,12 +82,12 @@ def _check_data(args: argparse.Namespace, model: Any) -> tuple[str, Any]:
 
         return args.source, [(line, None) for line in read_lines(Path(args.source), getattr(args, "encoding", "utf-8"))]
     if names_data(args):
-        splits = held_out(args, model.settings)
+        splits = held_out(args, trained)
         if len(splits) > 1:
             raise UserError(f"The check takes one split, not {' and '.join(splits)}. Give -split valid, or -source.")
         return next((f"the {name} data", data) for name, data in splits.items())
     try:
-        data = held_out(argparse.Namespace(**vars(args) | {"split": "valid"}), model.settings)["valid"]
+        data = held_out(argparse.Namespace(**vars(args) | {"split": "valid"}), trained)["valid"]
         return "the start of the validation split", data[:DEFAULT_CHECK] if translating else data
     except UserError as error:
         log.info(f"The model's own data cannot be read. {error}")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from transept.core.attention.kernels import steady_kernels
+from transept.core.attention.kernels import without_cudnn_attention
 from transept.core.checkpoint.format import Checkpoint
 from transept.core.checkpoint.inference import load_model, write_integers
 from transept.core.data.config import DataConfig
@@ -24,6 +24,7 @@ from transept.lm.model import Decoder, build_model
 from transept.lm.sampling import Continuation, Sampler, sample_tokens
 from transept.lm.scoring import score_stream
 from transept.lm.streams import Stream, decode_text, encode_blocks, encode_text, keeps_whitespace, start_token, tokenize
+from transept.lm.windows import WindowConfig
 
 
 class LanguageModel:
@@ -57,10 +58,11 @@ class LanguageModel:
             stream = tokenize(text, self.tokenizer)
         if not len(stream):
             raise UserError("The text to score is empty.")
-        with steady_kernels(), out_of_memory_says("Lower -batchSize, -context or -memLen."):
-            return score_stream(self.model, stream, self.settings, Ranks(self.device), max_batches) | {
-                "mode": self.description
-            }
+        with without_cudnn_attention(), out_of_memory_says("Lower -batchSize, -context or -memLen."):
+            scores = score_stream(
+                self.model, stream, self.settings.select(WindowConfig), Ranks(self.device), max_batches
+            )
+        return scores | {"mode": self.description}
 
     @torch.inference_mode()
     def generate(
@@ -81,8 +83,9 @@ class LanguageModel:
         given = encode_text(tokenizer, unicodedata.normalize("NFC", prompt.encode(errors="replace").decode()))
         specials = tokenizer.reserved if isinstance(tokenizer, ByteTokenizer) else len(SPECIALS)
         banned = list(range(specials)) if keeps_whitespace(tokenizer) else [tokenizer.pad_id, tokenizer.bos_id]
-        text = Continuation(self.model, s.context + s.ext_len, sliding=s.positions == "none")
-        with steady_kernels():
+        window = min(s.context + s.ext_len, s.max_positions if s.positions in ("learned", "axial") else s.longest_input)
+        text = Continuation(self.model, window, sliding=s.positions == "none")
+        with without_cudnn_attention():
             generated = list(sample_tokens(text, [start_token(tokenizer), *given], tokens, banned, sampler, seed))
         # Decoded with the prompt, so that the space between the two comes out right.
         before, whole = decode_text(tokenizer, given), decode_text(tokenizer, given + generated)

@@ -7,31 +7,31 @@ import torch
 from torch import Tensor, nn
 
 from transept.core.errors import UserError
-from transept.core.nn.embeddings import token_table
 from transept.core.nn.linear import Linear, linear
 from transept.core.nn.loss import Output, SoftmaxOutput, projected_cross_entropy
-from transept.core.settings import Settings
+from transept.core.transformer.config import ModelConfig
+from transept.core.transformer.inputs import token_table
 
 
 class AdaptiveEmbedding(nn.Module):
     """Cluster i has a table of width d / divValⁱ, projected up to d (Baevski and Auli 2019)."""
 
-    def __init__(self, vocabulary: int, s: Settings) -> None:
+    def __init__(self, vocabulary: int, config: ModelConfig) -> None:
         super().__init__()
-        if s.cutoffs[-1] >= vocabulary:
+        if config.cutoffs[-1] >= vocabulary:
             raise UserError(
-                f"-cutoffs go up to {s.cutoffs[-1]:,}, but the vocabulary has {vocabulary:,} entries. Lower them."
+                f"-cutoffs go up to {config.cutoffs[-1]:,}, but the vocabulary has {vocabulary:,} entries. Lower them."
             )
-        self.d_model, self.clusters = s.d_model, list(itertools.pairwise([0, *s.cutoffs, vocabulary]))
-        self.widths = [max(1, s.d_model // s.div_val**i) for i in range(len(self.clusters))]
+        self.d_model, self.clusters = config.d_model, list(itertools.pairwise([0, *config.cutoffs, vocabulary]))
+        self.widths = [max(1, config.d_model // config.div_val**i) for i in range(len(self.clusters))]
         # The first table also has a row for each later cluster, which a tied softmax uses to choose among them.
-        sizes = [end - start + (0 if start else len(s.cutoffs)) for start, end in self.clusters]
-        self.tables = nn.ModuleList(token_table(size, width, s) for size, width in zip(sizes, self.widths))
+        sizes = [end - start + (0 if start else len(config.cutoffs)) for start, end in self.clusters]
+        self.tables = nn.ModuleList(token_table(size, width, config) for size, width in zip(sizes, self.widths))
         # Held as tables [width, d], the shape of the softmax's projections down, so that the two can be tied.
         self.projections = nn.ModuleDict()
         for i, width in enumerate(self.widths):
-            if width != s.d_model:
-                matrix = torch.empty(width, s.d_model).normal_(std=width**-0.5)
+            if width != config.d_model:
+                matrix = torch.empty(width, config.d_model).normal_(std=width**-0.5)
                 self.projections[str(i)] = nn.Embedding.from_pretrained(matrix, freeze=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -50,16 +50,16 @@ class AdaptiveEmbedding(nn.Module):
 class AdaptiveSoftmax(Output):
     """A softmax over the frequent words and the clusters, then one inside a cluster (Grave et al. 2017)."""
 
-    def __init__(self, embedding: AdaptiveEmbedding, s: Settings) -> None:
+    def __init__(self, embedding: AdaptiveEmbedding, config: ModelConfig) -> None:
         super().__init__()
         self.clusters, self.vocabulary = embedding.clusters, embedding.clusters[-1][1]
         self.words, self.projections = nn.ModuleList(), nn.ModuleList()
         for i, (table, width) in enumerate(zip(embedding.tables, embedding.widths)):
-            words = Linear(width, len(table.get_parameter("weight")), s.output_bias)
-            if s.tie_embeddings:
+            words = Linear(width, len(table.get_parameter("weight")), config.output_bias)
+            if config.tie_embeddings:
                 words.weight = table.get_parameter("weight")
-            down = Linear(s.d_model, width, bias=False) if width != s.d_model else nn.Identity()
-            if isinstance(down, Linear) and s.tie_projections:
+            down = Linear(config.d_model, width, bias=False) if width != config.d_model else nn.Identity()
+            if isinstance(down, Linear) and config.tie_projections:
                 down.weight = embedding.projections[str(i)].get_parameter("weight")
             self.words.append(words)
             self.projections.append(down)
@@ -84,9 +84,9 @@ class AdaptiveSoftmax(Output):
 class SampledSoftmax(SoftmaxOutput):
     """Trains each target against shared, log-uniform draws (Jean et al. 2015). Evaluation uses every word."""
 
-    def __init__(self, vocabulary: int, s: Settings, tied: nn.Embedding | None) -> None:
-        super().__init__(s.d_model, vocabulary, s.output_bias, tied)
-        self.samples = s.sampled_softmax
+    def __init__(self, vocabulary: int, config: ModelConfig, tied: nn.Embedding | None) -> None:
+        super().__init__(config.d_model, vocabulary, config.output_bias, tied)
+        self.samples = config.sampled_softmax
 
     def loss(self, hidden: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         return self.loss_against(hidden, targets, self.draw(hidden.device))

@@ -6,33 +6,30 @@ from torch import Tensor
 from transept.core.attention import Attention
 from transept.core.attention.state import LayerState
 from transept.core.data.tokenizers import Tokenizer
-from transept.core.nn.embeddings import Embeddings, token_table
 from transept.core.nn.loss import SoftmaxOutput
-from transept.core.settings import Settings
-from transept.core.training.task import Model
+from transept.core.training.task import Memory, Model
+from transept.core.transformer.config import ModelConfig
+from transept.core.transformer.inputs import build_embeddings, token_table
 from transept.core.transformer.layers import Stack
 from transept.lm.large_vocabulary import AdaptiveEmbedding, AdaptiveSoftmax, SampledSoftmax
 
-Memory = list[Tensor]  # each layer's earlier inputs [batch, length, d_model]; empty if there are none
-
 
 class Decoder(Model):
-    def __init__(self, settings: Settings, vocabulary: int) -> None:
+    def __init__(self, config: ModelConfig, vocabulary: int) -> None:
         super().__init__()
-        s = settings
-        if s.cutoffs:
-            adaptive = AdaptiveEmbedding(vocabulary, s)
-            self.embeddings, self.output = Embeddings(adaptive, s), AdaptiveSoftmax(adaptive, s)
+        if config.cutoffs:
+            adaptive = AdaptiveEmbedding(vocabulary, config)
+            self.embeddings, self.output = build_embeddings(adaptive, config), AdaptiveSoftmax(adaptive, config)
         else:
-            table = token_table(vocabulary, s.d_model, s)
-            tied = table if s.tie_embeddings else None
-            self.embeddings = Embeddings(table, s)
+            table = token_table(vocabulary, config.d_model, config)
+            tied = table if config.tie_embeddings else None
+            self.embeddings = build_embeddings(table, config)
             self.output = (
-                SampledSoftmax(vocabulary, s, tied)
-                if s.sampled_softmax
-                else SoftmaxOutput(s.d_model, vocabulary, s.output_bias, tied)
+                SampledSoftmax(vocabulary, config, tied)
+                if config.sampled_softmax
+                else SoftmaxOutput(config.d_model, vocabulary, config.output_bias, tied)
             )
-        self.stack = Stack(s, s.layers, causal=True)
+        self.stack = Stack(config, config.decoder_layers, causal=True)
 
     def attentions(self) -> list[Attention]:
         return [layer.attention for layer in self.stack.each_layer()]
@@ -50,9 +47,11 @@ class Decoder(Model):
         fresh = max(0, tokens.shape[1] - overlap)
         return hidden, [_remembered(state, fresh, length) for state, length in zip(states, lengths) if length]
 
-    def decode(self, tokens: Tensor, states: list[LayerState], position: int) -> Tensor:
+    def decode(self, tokens: Tensor, positions: Tensor, states: list[LayerState]) -> Tensor:
         """The tokens that follow those in the states' caches → the next one's log-probabilities [batch, vocabulary]"""
-        return self.output.log_probs(self.stack(self.embeddings(tokens, position), states)[:, -1])
+        for state in states:
+            state.positions = positions
+        return self.output.log_probs(self.stack(self.embeddings(tokens, positions), states)[:, -1])
 
 
 def _remembered(state: LayerState, fresh: int, length: int) -> Tensor:
@@ -61,5 +60,5 @@ def _remembered(state: LayerState, fresh: int, length: int) -> Tensor:
     return (seen if state.memory is None else torch.cat([state.memory, seen], 1))[:, -length:]
 
 
-def build_model(settings: Settings, tokenizers: list[Tokenizer]) -> Decoder:
-    return Decoder(settings, len(tokenizers[0]))
+def build_model(config: ModelConfig, tokenizers: list[Tokenizer]) -> Decoder:
+    return Decoder(config, len(tokenizers[0]))

@@ -48,7 +48,8 @@ class Continuation:
         self._clear()
 
     def _clear(self) -> None:
-        self.states, self.position = [LayerState(cache=KeyValueCache()) for _ in self.reaches], 0
+        self.states = [LayerState(cache=KeyValueCache(2 * (reach or 0) + self.window)) for reach in self.reaches]
+        self.position = 0
 
     def read(self, tokens: list[int]) -> Tensor:
         """The log-probabilities [vocabulary] of the token after these."""
@@ -58,10 +59,11 @@ class Continuation:
             self._clear()
         for start in range(0, len(tokens), self.window):
             piece = torch.tensor([tokens[start : start + self.window]], device=self.device)
-            log_probs = self.model.decode(piece, self.states, self.position)
+            positions = self.position + torch.arange(piece.shape[1], device=self.device)
+            log_probs = self.model.decode(piece, positions[None], self.states)
             self.position += piece.shape[1]
             for state, reach in zip(self.states, self.reaches):
-                if reach and state.cache is not None:
+                if reach is not None and state.cache is not None:
                     state.cache.keep_last(reach)
         return log_probs[0]
 

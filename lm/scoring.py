@@ -10,23 +10,25 @@ import torch
 
 from transept.core.attention.relative import RelativeAttention
 from transept.core.runtime.ranks import Ranks
-from transept.core.settings import Settings
-from transept.lm.model import Decoder, Memory
+from transept.core.training.task import Memory
+from transept.lm.model import Decoder
 from transept.lm.streams import Stream
-from transept.lm.windows import covering_batches
+from transept.lm.windows import WindowConfig, covering_batches
 
 MAX_BATCH_TOKENS = 8192
 MAX_BATCH_SCORES = 1 << 28
 
 
 @torch.no_grad()
-def score_stream(model: Decoder, stream: Stream, s: Settings, ranks: Ranks, max_batches: int = 0) -> dict[str, Any]:
-    """Targets of `eval_context` tokens. What that takes from `context` goes to the memory, or else to `ext_len`."""
-    length = s.eval_context or s.context
-    freed = max(0, s.context - length)
-    extra = s.ext_len + (0 if model.attentions()[0].memory_length() else freed)
-    scores = s.heads * model.attentions()[0].scores_per_query(length + extra)
-    rows = max(1, min(s.batch_size, MAX_BATCH_TOKENS, MAX_BATCH_SCORES // scores) // (length + extra))
+def score_stream(
+    model: Decoder, stream: Stream, config: WindowConfig, ranks: Ranks, max_batches: int = 0
+) -> dict[str, Any]:
+    """Scores windows of `eval_context` tokens. Where that is less than `context`, the memory or `ext_len` grows."""
+    length = config.eval_context or config.context
+    freed = max(0, config.context - length)
+    extra = config.ext_len + (0 if model.attentions()[0].memory_length() else freed)
+    scores = model.attentions()[0].heads * model.attentions()[0].scores_per_query(length + extra)
+    rows = max(1, min(config.batch_size, MAX_BATCH_TOKENS, MAX_BATCH_SCORES // scores) // (length + extra))
     loss, correct, tokens = 0.0, 0, 0
     memory: Memory = []
     with _longer_memory(model, freed):

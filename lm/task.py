@@ -3,28 +3,29 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from transept.core.attention import attention_backend
+from transept.core.attention import build_attention
 from transept.core.attention.adaptive import span_metrics
+from transept.core.attention.config import AttentionConfig
 from transept.core.data.cache import digest
 from transept.core.data.config import DataConfig
 from transept.core.data.datasets import IN_PYTHON, locate_data
 from transept.core.data.tokenizers import Tokenizer
 from transept.core.errors import UserError
 from transept.core.runtime.log import log
-from transept.core.runtime.ranks import Ranks, share_of
+from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
-from transept.core.training.task import Batch, Task, Work
+from transept.core.training.task import Batch, Memory, Task
+from transept.core.transformer.config import ModelConfig
 from transept.lm.corpus import open_corpus, split_text
 from transept.lm.language_model import LanguageModel
-from transept.lm.model import Decoder, Memory, build_model
+from transept.lm.model import Decoder, build_model
 from transept.lm.recipes import with_model_type, with_task_defaults
 from transept.lm.scoring import score_stream
 from transept.lm.streams import decode_text, text_tokenizer, tokenize
-from transept.lm.windows import WindowPlan, window_batch
+from transept.lm.windows import WindowConfig, WindowStream
 
 
 class LanguageTask(Task):
@@ -53,60 +54,20 @@ class LanguageTask(Task):
         self.fingerprint = digest(self.train.key, self.valid.key)
         self.settings = s = with_model_type(s, len(self.train), ranks.device)
         with torch.device("meta"):
-            remembers = attention_backend(s)(s, causal=True).memory_length() > 0
-        self.plan = WindowPlan(self.train, s, lanes=remembers or s.ext_len > 0)
-        if self.plan.rows < ranks.size:
-            raise UserError(
-                f"A batch has {self.plan.rows} sequences, too few for {ranks.size} ranks. Raise -batchSize."
-            )
-        self.steps_per_epoch, self.largest_batch = len(self.plan), (self.plan.rows, s.context + s.ext_len)
-        self.rows = share_of(self.plan.rows, ranks.rank, ranks.size)
-        self.memory: Memory = []  # of this rank's rows
-        self._next: list[Memory] = []  # of each micro-batch of the step under way
-        self._row = 0
+            has_memory = build_attention(AttentionConfig.of(s), causal=True).memory_length() > 0
+        self.windows = s.select(WindowConfig)
+        self.batches = WindowStream(self.train, self.windows, ranks, lanes=has_memory or s.ext_len > 0)
 
     def build_model(self) -> Decoder:
-        return build_model(self.settings, self.tokenizers)
+        return build_model(ModelConfig.of(self.settings), self.tokenizers)
 
-    def load(self, epoch: int, index: int, split: int) -> Work:
-        s, starts = self.settings, self.plan.starts(epoch, index)[self.rows]
-        extra = min(s.ext_len, index * s.context)
-        batches = [
-            window_batch(self.train, part, s.context, extra) for part in np.array_split(starts, min(split, len(starts)))
-        ]
-        return Work(batches, self.plan.rows * s.context)
-
-    def start_step(self, index: int) -> None:
-        self._next, self._row = [], 0
-        if index == 0:
-            self.memory = []
-
-    def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        (tokens,) = batch.inputs
-        assert tokens is not None
-        hidden, memory = model(
-            tokens, [layer[self._row : self._row + len(tokens)] for layer in self.memory], self.settings.ext_len
-        )
-        self._next.append(memory)
-        self._row += len(tokens)
-        return hidden
-
-    def finish_step(self) -> None:
-        self.memory.clear()  # first, as it can be gigabytes
-        self.memory += [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*self._next)]
-        self._next = []
+    def forward(self, model: nn.Module, batch: Batch, memory: Memory) -> tuple[Tensor, Memory]:
+        return model(*batch.inputs, memory, self.windows.ext_len)
 
     def validate(self, model: Decoder, max_batches: int) -> dict[str, Any]:
-        return score_stream(model, self.valid, self.settings, self.ranks, max_batches) | span_metrics(model)
+        return score_stream(model, self.valid, self.windows, self.ranks, max_batches) | span_metrics(model)
 
     def samples(self, model: Decoder) -> list[dict[str, str]]:
         prompt = decode_text(self.tokenizers[0], self.valid.tokens[1:17].tolist())
         continuation = LanguageModel(model, self.tokenizers[0], self.settings).generate(prompt, 64)
         return [{"prompt": prompt, "continuation": continuation}]
-
-    def state_dict(self) -> dict[str, Any]:
-        shares = self.ranks.gather([layer.cpu() for layer in self.memory])
-        return {"memory": [torch.cat(parts) for parts in zip(*shares)]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.memory = [layer[self.rows].to(self.ranks.device) for layer in state["memory"]]

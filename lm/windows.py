@@ -1,6 +1,7 @@
 """A stream cut into batches of windows."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,11 +9,19 @@ import torch
 from transept.core.errors import UserError
 from transept.core.runtime.log import log
 from transept.core.runtime.ranks import Ranks, share_of
-from transept.core.settings import Settings
-from transept.core.training.task import Batch
+from transept.core.training.task import Batch, EpochStream, Work
 from transept.lm.streams import Stream
 
 WINDOWS_A_LANE = 32  # in evaluation, at least: each lane starts with no memory
+
+
+@dataclass(frozen=True)
+class WindowConfig:
+    context: int
+    eval_context: int
+    ext_len: int
+    batch_size: int
+    seed: int
 
 
 def window_batch(stream: Stream, starts: np.ndarray, length: int, extra: int) -> Batch:
@@ -21,38 +30,43 @@ def window_batch(stream: Stream, starts: np.ndarray, length: int, extra: int) ->
     inputs = stream.tokens[np.minimum(at, len(stream))].astype(np.int64)
     scored = np.flatnonzero((at >= starts[:, None]) & (at < len(stream)))
     targets = stream.tokens[at.ravel()[scored] + 1].astype(np.int64)
-    return Batch(
-        (torch.from_numpy(inputs),),
-        torch.from_numpy(scored),
-        torch.from_numpy(targets),
-        at.size,
-        int((at >= len(stream)).sum()),
-    )
+    padding = int((at >= len(stream)).sum())
+    return Batch((torch.from_numpy(inputs),), torch.from_numpy(scored), torch.from_numpy(targets), at.size, padding)
 
 
-class WindowPlan:
-    """Each epoch starts at a random offset. In `lanes`, each row goes on where it left off, for models that
-    look back past their window; otherwise the windows are shuffled."""
+class WindowStream(EpochStream):
+    """Training batches. Each epoch starts at a random offset.
 
-    def __init__(self, stream: Stream, s: Settings, lanes: bool) -> None:
-        self.context, self.seed, self.lanes = s.context, s.seed, lanes
-        self.windows = len(stream) // s.context - (len(stream) >= 2 * s.context)
+    With `lanes`, each row goes on where it left off, for models that look back past their window. Otherwise the
+    windows are shuffled.
+    """
+
+    def __init__(self, stream: Stream, config: WindowConfig, ranks: Ranks, lanes: bool) -> None:
+        self.stream, self.ranks, self.lanes = stream, ranks, lanes
+        self.context, self.ext_len, self.seed = config.context, config.ext_len, config.seed
+        self.windows = len(stream) // self.context - (len(stream) >= 2 * self.context)
         if not self.windows:
             raise UserError(
-                f"The training text has {len(stream):,} tokens, fewer than -context {s.context}. Lower that."
+                f"The training text has {len(stream):,} tokens, fewer than -context {self.context}. Lower that."
             )
-        self.slack = len(stream) - self.windows * s.context
-        self.rows = min(max(1, s.batch_size // s.context), self.windows)
-        if self.rows * s.context != s.batch_size:
-            log.info(f"A batch is {self.rows} sequences of {s.context} tokens.")
+        self.slack = len(stream) - self.windows * self.context
+        self.rows = min(max(1, config.batch_size // self.context), self.windows)
+        if self.rows * self.context != config.batch_size:
+            log.info(f"A batch is {self.rows} sequences of {self.context} tokens.")
+        if self.rows < ranks.size:
+            raise UserError(f"A batch has {self.rows} sequences, too few for {ranks.size} ranks. Raise -batchSize.")
+        self.steps_per_epoch, self.largest_batch = self.windows // self.rows, (self.rows, self.context + self.ext_len)
         self._drawn: tuple[int, np.ndarray] = (-1, np.empty(0))
 
-    def __len__(self) -> int:
-        return self.windows // self.rows
+    def work(self, epoch: int, index: int, split: int) -> Work:
+        starts = self.starts(epoch, index)[share_of(self.rows, self.ranks.rank, self.ranks.size)]
+        parts, extra = np.array_split(starts, min(split, len(starts))), min(self.ext_len, index * self.context)
+        batches = [window_batch(self.stream, part, self.context, extra) for part in parts]
+        return Work(batches, self.rows * self.context, resets_memory=index == 0)
 
     def starts(self, epoch: int, index: int) -> np.ndarray:
         if self._drawn[0] != epoch:
-            rng, count = np.random.default_rng([self.seed, epoch]), len(self) * self.rows
+            rng, count = np.random.default_rng([self.seed, epoch]), self.steps_per_epoch * self.rows
             offset = rng.integers(self.slack + 1 + (self.windows - count) * self.context * self.lanes)
             order = np.arange(count) if self.lanes else rng.permutation(self.windows)[:count]
             self._drawn = epoch, offset + self.context * order.reshape(self.rows, -1)

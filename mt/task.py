@@ -1,10 +1,9 @@
 """Translation, as the trainer sees it."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from transept.core.attention.adaptive import span_metrics
 from transept.core.data.cache import cached_value, digest
@@ -12,10 +11,11 @@ from transept.core.data.config import DataConfig
 from transept.core.data.datasets import IN_PYTHON, locate_data
 from transept.core.data.tokenizers import Tokenizer
 from transept.core.runtime.log import log
-from transept.core.runtime.ranks import Ranks, share_of
+from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
-from transept.core.training.task import Task, Work
-from transept.mt.data.batching import BatchPlan, collate
+from transept.core.training.task import Task
+from transept.core.transformer.config import ModelConfig
+from transept.mt.data.batching import BatchPlan, PaddedStream, collate
 from transept.mt.data.corpus import Corpus, in_memory, no_split, open_corpus
 from transept.mt.data.pairs import Pair
 from transept.mt.data.tokenized import corpus_tokenizers, tokenize
@@ -65,20 +65,11 @@ class TranslationTask(Task):
         texts, skipped = corpus.valid, set(self.valid.skipped.tolist())
         listed = cached_value(digest("texts", texts.key), lambda: list(texts.read()))
         self.valid_texts = [pair for index, pair in enumerate(listed) if index not in skipped]
-        self.plan = BatchPlan(self.train, s.batch_size, s.seed)
+        self.batches = PaddedStream(self.train, self.tokenizers, ranks, s.batch_size, s.seed)
         self.valid_plan = BatchPlan(self.valid, min(s.batch_size, VALID_BATCH_TOKENS), s.seed)
-        self.steps_per_epoch, self.largest_batch = len(self.plan), self.plan.largest
 
     def build_model(self) -> Transformer:
-        return build_model(self.settings, self.tokenizers)
-
-    def load(self, epoch: int, index: int, split: int) -> Work:
-        rows = self.plan.shuffled(epoch, index)
-        tokens = int(self.train.target.lengths[rows].sum()) + len(rows)
-        ours = rows[share_of(len(rows), self.ranks.rank, self.ranks.size)]
-        if not len(ours):  # a rank with no sentence still takes part in the exchange, with a zero gradient
-            return Work([collate(self.train, rows[:1], scored=False)], tokens)
-        return Work([collate(self.train, part) for part in np.array_split(ours, min(split, len(ours)))], tokens)
+        return build_model(ModelConfig.of(self.settings), self.tokenizers)
 
     def validate(self, model: Transformer, max_batches: int) -> dict[str, Any]:
         # Batches are sorted by length, so a capped validation takes them from all over.
@@ -86,17 +77,12 @@ class TranslationTask(Task):
         chosen = [self.valid_plan.in_order((2 * i + 1) * len(self.valid_plan) // (2 * count)) for i in range(count)]
         loss, correct, tokens, pairs = 0.0, 0, 0, []
         for rows in chosen[self.ranks.rank :: self.ranks.size]:
-            batch = collate(self.valid, rows).map(lambda x: x.to(self.ranks.device))
+            batch = collate(self.valid, self.tokenizers, rows).map(lambda x: x.to(self.ranks.device))
             losses, hits = model.output.score(batch.pick(model(*batch.inputs)), batch.targets)
             loss, correct, tokens = (loss + float(losses.double().sum()), correct + int(hits.sum()), tokens + len(hits))
             pairs += [self.valid_texts[row] for row in rows]
-        translations = Translator(model, self.tokenizers, self.settings).translate([source for source, _ in pairs])
-        scored = [
-            (text, pair[1]) for share in self.ranks.gather(list(zip(translations, pairs))) for text, pair in share
-        ]
-        bleu = corpus_bleu(
-            [text for text, _ in scored], [reference for _, reference in scored], self.settings.target_lang
-        )
+        hypotheses, references = zip(*itertools.chain(*self.ranks.gather(self._translated(model, pairs))))
+        bleu = corpus_bleu(hypotheses, references, self.settings.target_lang)
         totals = self.ranks.reduce([loss, correct, tokens])
         return {
             "loss": totals[0] / totals[2],
@@ -108,5 +94,13 @@ class TranslationTask(Task):
 
     def samples(self, model: Transformer) -> list[dict[str, str]]:
         pairs = self.valid_texts[:5]
-        translations = Translator(model, self.tokenizers, self.settings).translate([source for source, _ in pairs])
-        return [{"source": s, "reference": r, "translation": t} for (s, r), t in zip(pairs, translations)]
+        translated = zip(pairs, self._translated(model, pairs))
+        return [
+            {"source": source, "reference": reference, "translation": text}
+            for (source, _), (text, reference) in translated
+        ]
+
+    def _translated(self, model: Transformer, pairs: list[Pair]) -> list[Pair]:
+        """Each pair's greedy translation, with its reference."""
+        translator = Translator(model, self.tokenizers, self.settings.select(DataConfig))
+        return list(zip(translator.translate([source for source, _ in pairs]), (target for _, target in pairs)))

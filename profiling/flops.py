@@ -6,35 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 
-def _flops(name: str, args: Any, result: Any) -> int:
-    if name in ("mm", "bmm", "_linear_pointwise"):
-        return 2 * result.numel() * args[0].shape[-1]
-    if name in ("addmm", "baddbmm"):
-        return 2 * result.numel() * args[1].shape[-1]
-    if name.startswith("_scaled_dot_product_"):  # fused attention, counted as its plain form: 2 products, and 4 back
-        backward = "backward" in name
-        q, k = args[backward], args[backward + 1]
-        return (8 if backward else 4) * q.numel() * k.shape[-2]
-    return 0
-
-
-class FlopCounter(TorchDispatchMode):
-    flops = 0
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        self.flops += _flops(function.overloadpacket.__name__, args, result)
-        return result
-
-
-def count_flops(flops: int) -> None:
-    """For products that PyTorch's dispatcher does not see."""
-    for mode in _get_current_dispatch_mode_stack():
-        if isinstance(mode, FlopCounter):
-            mode.flops += flops
+def flop_counter() -> FlopCounterMode:
+    """PyTorch's counter, with formulas for the CPU operators that it lacks. They are given shapes."""
+    aten = torch.ops.aten
+    formulas: dict[Any, Callable[..., int]] = {
+        torch.ops.mkldnn._linear_pointwise: lambda x, weight, *_, **__: 2 * x.numel() * weight[0],
+        aten._scaled_dot_product_flash_attention_for_cpu: lambda *qkv, **_: sdpa_flop_count(*qkv[:3]),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *x, **_: 2 * sdpa_flop_count(*x[1:4]),
+    }
+    return FlopCounterMode(display=False, custom_mapping=formulas)
 
 
 def product_rate(device: torch.device, dtype: torch.dtype, product: Callable[[Tensor, Tensor], Tensor]) -> float:

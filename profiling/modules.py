@@ -1,4 +1,4 @@
-"""Ranges around a module's method, in the forward pass and in the backward pass."""
+"""Ranges around a module's calls, in the forward pass and in the backward pass."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from transept.profiling.ranges import close_span, open_span, span
+from transept.profiling.ranges import close_span, open_span
 
 
 class _OnBackward(torch.autograd.Function):
@@ -22,15 +22,18 @@ class _OnBackward(torch.autograd.Function):
         return grad, None
 
 
-def annotate(module: nn.Module, method: str, name: str) -> None:
-    """The method takes a tensor first, and returns one. Its backward range lasts between their two gradients."""
-    plain = getattr(module, method)
+def annotate(module: nn.Module, name: str) -> None:
+    """The module takes a tensor first, and returns one. Its backward range lasts between their two gradients."""
 
-    def annotated(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        with span(name):
-            if not (x.requires_grad and torch.is_grad_enabled()):
-                return plain(x, *args, **kwargs)
-            y = plain(_OnBackward.apply(x, close_span), *args, **kwargs)
-            return _OnBackward.apply(y, partial(open_span, f"{name} backward"))
+    def before(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        open_span(name)
+        return (_OnBackward.apply(inputs[0], close_span), *inputs[1:]) if torch.is_grad_enabled() else inputs
 
-    vars(module)[method] = annotated
+    def after(module: nn.Module, inputs: tuple[Any, ...], output: Tensor | None) -> Tensor | None:
+        close_span()
+        if output is None or not inputs[0].requires_grad:
+            return None
+        return _OnBackward.apply(output, partial(open_span, f"{name} backward"))
+
+    module.register_forward_pre_hook(before)
+    module.register_forward_hook(after, always_call=True)  # recomputation ends a call early by an exception

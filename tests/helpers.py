@@ -5,11 +5,13 @@ from pathlib import Path
 
 import torch
 
+from transept.core.attention import build_attention
 from transept.core.checkpoint.run_folder import read_metrics
 from transept.core.runtime.ranks import Ranks
 from transept.core.settings.defaults import MODEL_TYPES, with_recipe
 from transept.core.settings.loading import load_settings
 from transept.core.training.setup import build_stepper
+from transept.core.transformer.config import ModelConfig
 from transept.mt.task import TranslationTask
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -57,6 +59,22 @@ def settings_for(**values):
     """Resolved settings of a minute model with no dropout."""
     shape = {"layers": 2, "d_model": 16, "heads": 2, "d_ff": 24, "dropout": 0, "label_smoothing": 0, "max_length": 48}
     return with_recipe(load_settings(**shape | values), MODEL_TYPES["tiny"])
+
+
+def config_for(**values):
+    return ModelConfig.of(settings_for(**values))
+
+
+def attention_for(causal, **values):
+    return build_attention(config_for(**values).attention, causal)
+
+
+def first_batch(stepper):
+    return stepper.task.batches.read(None, 1)[0].batches[0]
+
+
+def gradient(stepper):
+    return torch.cat([p.grad.flatten() for p in stepper.optimizers.parameters])
 
 
 def jitter(module):

@@ -3,12 +3,12 @@
 from transept.core.attention.adaptive import AdaptiveAttention
 from transept.core.attention.base import Attention
 from transept.core.attention.blocksparse import BlockSparseAttention
+from transept.core.attention.config import AttentionConfig
 from transept.core.attention.dense import DenseAttention
 from transept.core.attention.lsh import LshAttention
 from transept.core.attention.relative import RelativeAttention
 from transept.core.attention.state import LayerState
 from transept.core.errors import UserError, suggest
-from transept.core.settings import Settings
 
 __all__ = ["Attention", "LayerState", "register_attention"]
 
@@ -29,10 +29,13 @@ def register_attention(name: str, backend: type[Attention]) -> None:
     _registered[name] = backend
 
 
-def attention_backend(settings: Settings) -> type[Attention]:
-    name, backends = settings.attention, _BUILT_IN | _registered
+def attention_backend(name: str) -> type[Attention]:
+    backends = _BUILT_IN | _registered
     if name not in backends:
         raise UserError(f"-attention is one of {', '.join(backends)}, not {name!r}.{suggest(name, backends)}")
-    if settings.attention_options and name in _BUILT_IN:
-        raise UserError(f"-attentionOptions is for registered backends; {name} has flags of its own.")
     return backends[name]
+
+
+def build_attention(config: AttentionConfig, causal: bool) -> Attention:
+    """A registered backend is given all of the run's settings, as it may read any of them."""
+    return attention_backend(config.attention)(config if config.attention in _BUILT_IN else config.options, causal)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from transept.core.attention.config import AttentionConfig
 from transept.core.attention.kernels import masked
 from transept.core.attention.memory import MemoryAttention, by_key
 from transept.core.attention.state import LayerState
 from transept.core.nn.step_hooks import StepAware
-from transept.core.settings import Settings
 
 QUERY_BLOCK = 64  # queries go in blocks of at least this many, each against the keys that it can reach
 
@@ -22,17 +22,19 @@ QUERY_BLOCK = 64  # queries go in blocks of at least this many, each against the
 class AdaptiveAttention(MemoryAttention, StepAware):
     shared = ("distance_keys",)
 
-    def __init__(self, settings: Settings, causal: bool) -> None:
-        super().__init__(settings, causal)
-        s = settings
-        self.limit, self.ramp, self.loss_weight = s.span_limit, s.span_ramp, s.span_loss
-        self.span = nn.Parameter(torch.full((s.heads,), s.span_init))
+    def __init__(self, config: AttentionConfig, causal: bool) -> None:
+        super().__init__(config, causal)
+        options = config.options
+        self.limit, self.ramp, self.loss_weight = options.span_limit, options.span_ramp, options.span_loss
+        self.span = nn.Parameter(torch.full((config.heads,), options.span_init))
         # Row δ − 1 for δ = 1…S; in a two-way layer, row δ + S for δ = −S…S.
-        self.distance_keys = nn.Parameter(torch.empty(self.limit if causal else 2 * self.limit + 1, s.d_head).normal_())
-        self.persistent = s.persistent_memory
+        self.distance_keys = nn.Parameter(
+            torch.empty(self.limit if causal else 2 * self.limit + 1, config.d_head).normal_()
+        )
+        self.persistent = options.persistent_memory
         if self.persistent:  # stored small and scaled up, so that they learn as fast as a Linear's weights
             self.persistent_keys = nn.Parameter(
-                torch.empty(s.heads, self.persistent, s.d_head).normal_(std=s.d_head**-0.5)
+                torch.empty(config.heads, self.persistent, config.d_head).normal_(std=config.d_head**-0.5)
             )
             self.persistent_values = nn.Parameter(
                 torch.empty_like(self.persistent_keys).normal_(std=self.persistent**-0.5)

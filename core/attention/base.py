@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
+from transept.core.attention.config import AttentionConfig
 from transept.core.attention.rotary import Rotary
 from transept.core.attention.state import LayerState
 from transept.core.nn.dropout import Dropout
@@ -27,20 +28,22 @@ class Attention(nn.Module, ABC):
 
     shared: tuple[str, ...] = ()  # parameters that the layers of a stack have in common
 
-    def __init__(self, settings: Settings, causal: bool) -> None:
+    def __init__(self, settings: AttentionConfig | Settings, causal: bool) -> None:
         super().__init__()
-        self.causal, self.heads, self.d_head = causal, settings.heads, settings.d_head
-        inner = settings.heads * settings.d_head
-        self.build_projections(settings.d_model, inner, settings.attention_bias)
-        self.output = Linear(inner, settings.d_model, settings.attention_bias)
-        self.dropout = Dropout(settings.attention_dropout)
-        self.rotary = Rotary(settings.max_positions, self.d_head) if settings.positions in ROTARY else None
-        if settings.local_init:
+        config = AttentionConfig.of(settings) if isinstance(settings, Settings) else settings
+        self.causal, self.heads, self.d_head = causal, config.heads, config.d_head
+        inner = config.heads * config.d_head
+        self.build_projections(config.d_model, inner, config.attention_bias)
+        self.output = Linear(inner, config.d_model, config.attention_bias)
+        self.dropout = Dropout(config.attention_dropout)
+        length = max(config.max_positions, config.longest_input, config.heads + 1)
+        self.rotary = Rotary(length, self.d_head) if config.positions in ROTARY else None
+        if config.local_init:
             self._look_nearby()
 
     @torch.no_grad()
     def _look_nearby(self) -> None:
-        """Aims the heads 1, 1, 2, 2... tokens away by their biases, which a model otherwise spends its start on."""
+        """Sets the query and key biases so that the heads start out attending 1, 1, 2, 2... tokens away."""
         assert self.rotary is not None
         offsets = [(head // 2 + 1) * (1 if head % 2 and not self.causal else -1) for head in range(self.heads)]
         self.query_key_value.bias.view(3, self.heads, self.d_head)[:2] = torch.stack(self.rotary.aimed(offsets))
@@ -60,7 +63,7 @@ class Attention(nn.Module, ABC):
         """
 
     def memory_length(self) -> int:
-        """How many of its inputs the layer wants back with the next sequence."""
+        """How many of the layer's inputs are carried to the next batch as memory."""
         return 0
 
     def decoding_reach(self) -> int | None:
@@ -75,7 +78,7 @@ class Attention(nn.Module, ABC):
         """x [batch, length, d_model], with memory [batch, earlier length, d_model] before it."""
         q, k, v = self.project(x, memory, state)
         if self.rotary:
-            q, k = self.rotary(q, k, len(state.cache) if state.cache else 0)
+            q, k = self.rotary(q, k, state.positions_of(x))
         if state.cache is not None:
             k, v = state.cache.append(k, v)
         return self.output(join_heads(self.attend(q, k, v, state)))

@@ -7,40 +7,44 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from transept.core.attention.base import Attention
+from transept.core.attention.config import AttentionConfig
 from transept.core.attention.kernels import attend, distances, merge, partial_attention
 from transept.core.attention.layouts import LAYOUTS, Pattern, Plan, UserPattern, plan, read_layout
 from transept.core.attention.state import LayerState
 from transept.core.errors import UserError
-from transept.core.settings import Settings
 
 
 class BlockSparseAttention(Attention):
-    def __init__(self, settings: Settings, causal: bool) -> None:
-        super().__init__(settings, causal)
-        s = settings
-        self.stride = s.window if s.layout == "strided" else 0
+    def __init__(self, config: AttentionConfig, causal: bool) -> None:
+        super().__init__(config, causal)
+        options = config.options
+        self.stride = options.window if options.layout == "strided" else 0
         self.pattern: Pattern | UserPattern
-        if s.layout in LAYOUTS:
-            variants = s.summary_groups if s.layout == "fixed" else 1
-            if s.heads % variants:
-                raise UserError(f"-heads {s.heads} cannot take even turns over -summaryGroups {variants}.")
-            self.pattern = Pattern(s.layout, causal, s.block_size, s.window, s.summary, variants)
+        if options.layout in LAYOUTS:
+            variants = options.summary_groups if options.layout == "fixed" else 1
+            if config.heads % variants:
+                raise UserError(f"-heads {config.heads} cannot take even turns over -summaryGroups {variants}.")
+            self.pattern = Pattern(
+                options.layout, causal, options.block_size, options.window, options.summary, variants
+            )
         else:
-            self.pattern = UserPattern(causal, s.block_size, *read_layout(s))
+            self.pattern = UserPattern(causal, options.block_size, *read_layout(config))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: LayerState) -> Tensor:
         if q.shape[2] < k.shape[2]:
             return self._attend_last(q, k, v)
         length, p = q.shape[2], self.dropout.rate
         tiles = plan(self.pattern, -(-length // self.pattern.block), q.device)
-        keep = state.keep
-        if keep is None and not self.causal and length % self.pattern.block:
-            keep = torch.ones(len(q), length, dtype=torch.bool, device=q.device)  # the last block's rest is no token
-        runs = self._runs(tiles, q, k, v, keep)
+        attention_mask = state.keep
+        if attention_mask is None and not self.causal and length % self.pattern.block:
+            attention_mask = torch.ones(
+                len(q), length, dtype=torch.bool, device=q.device
+            )  # the last block's rest is no token
+        runs = self._runs(tiles, q, k, v, attention_mask)
         if self.stride:
             outputs, log_sums = zip(*(partial_attention(*run, p) for run in runs))
-            return merge([(_joined(outputs, q), _joined(log_sums, q)), self._attend_strided(q, k, v, keep)])
-        may_be_blind = tiles.blind or keep is not None
+            return merge([(_joined(outputs, q), _joined(log_sums, q)), self._attend_strided(q, k, v, attention_mask)])
+        may_be_blind = tiles.blind or attention_mask is not None
         return _joined([self._attend_run(*run, may_be_blind) for run in runs], q)
 
     def _attend_run(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, may_be_blind: bool) -> Tensor:
@@ -50,7 +54,7 @@ class BlockSparseAttention(Attention):
         return attend(q, k, v, visible | ~sees, p=self.dropout.rate) * sees
 
     def _runs(
-        self, tiles: Plan, q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None
+        self, tiles: Plan, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """For each run of like tiles: queries, keys and values [batch · heads, tiles, ·, d_head], and the mask."""
         batch, heads, length, d_head = q.shape
@@ -67,8 +71,8 @@ class BlockSparseAttention(Attention):
         queries = pad(q, (0, 0, 0, sum(query_counts) - length)).flatten(0, 1).split(query_counts, 1)
         real = (
             None
-            if keep is None
-            else (keep.gather(1, at.clamp(max=length - 1).flatten(1)).view(at.shape) & (at < length))
+            if attention_mask is None
+            else (attention_mask.gather(1, at.clamp(max=length - 1).flatten(1)).view(at.shape) & (at < length))
             .flatten(0, 1)
             .split(key_counts, 1)
         )
@@ -80,7 +84,7 @@ class BlockSparseAttention(Attention):
             q, k, v = (x[index].unflatten(1, (count, -1)) for x in (queries, keys, values))
             yield q, k, v, visible
 
-    def _attend_strided(self, q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _attend_strided(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """The keys a multiple of the stride away are the other rows of a column, once the sequence is folded."""
         length = q.shape[2]
 
@@ -91,7 +95,9 @@ class BlockSparseAttention(Attention):
         rows = distances(count, count, q.device)
         visible = rows > 0 if self.causal else rows != 0  # the local part has the query itself
         if not self.causal:
-            real = torch.ones(1, length, dtype=torch.bool, device=q.device) if keep is None else keep
+            real = (
+                torch.ones(1, length, dtype=torch.bool, device=q.device) if attention_mask is None else attention_mask
+            )
             visible = visible & folded(real[:, None, :, None]).mT
         parts = partial_attention(folded(q), folded(k), folded(v), visible, self.dropout.rate)
         output, log_sum = (part.transpose(2, 3).flatten(2, 3)[:, :, :length] for part in parts)

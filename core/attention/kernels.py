@@ -16,7 +16,7 @@ from transept.core.nn.dropout import dropout
 SHORT = 64
 
 
-def steady_kernels() -> AbstractContextManager[None]:
+def without_cudnn_attention() -> AbstractContextManager[None]:
     """Leaves out cuDNN's attention, which plans anew for every shape that it meets."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
@@ -26,28 +26,35 @@ def distances(queries: int, keys: int, device: torch.device) -> Tensor:
     return torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
 
 
-def key_mask(keep: Tensor | None) -> Tensor | None:
+def key_mask(attention_mask: Tensor | None) -> Tensor | None:
     """[batch, keys] as a mask over [batch, heads, queries, keys]."""
-    return None if keep is None else keep[:, None, None, :]
+    return None if attention_mask is None else attention_mask[:, None, None, :]
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None, causal: bool = False, p: float = 0.0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor | None = None,
+    causal: bool = False,
+    p: float = 0.0,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """softmax(q·k/√d)·v over the `visible` keys, of which each query needs one; `p` is the dropout."""
+    """softmax(q·k/√d + bias)·v over the `visible` keys, of which each query needs one; `p` is the dropout."""
     queries, keys = q.shape[-2], k.shape[-2]
     if q.is_cpu and q.element_size() < 4 and keys <= SHORT:  # 16-bit kernels are generated for each shape
         with torch.autocast("cpu", enabled=False):
             q, k, v = (x.to(torch.float32, memory_format=torch.contiguous_format) for x in (q, k, v))
-            return attend(q, k, v, visible, causal, p)
+            return attend(q, k, v, visible, causal, p, bias)
     causal = causal and queries > 1
-    plain = q.is_cpu and (p > 0 or (keys <= SHORT and q.requires_grad))
-    if causal and (plain or visible is not None or queries != keys):
+    plain = q.is_cpu and bias is None and (p > 0 or (keys <= SHORT and q.requires_grad))
+    if causal and (plain or visible is not None or bias is not None or queries != keys):
         past = distances(queries, keys, q.device) >= 0
         visible, causal = past if visible is None else visible & past, False
     if plain:
         return _attend_plainly(q, k, v, visible, p)
-    return scaled_dot_product_attention(q, k, v, visible, dropout_p=p, is_causal=causal)
+    mask = visible if bias is None else bias.to(q.dtype) if visible is None else masked(bias.to(q.dtype), visible)
+    return scaled_dot_product_attention(q, k, v, mask, dropout_p=p, is_causal=causal)
 
 
 def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, p: float) -> Tensor:
@@ -74,7 +81,7 @@ def partial_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, p: float
 
 
 class _Partial(torch.autograd.Function):
-    """By hand, because the log-sum-exp then costs nothing either way: its gradient is the weights."""
+    """Has its own backward pass, in which the log-sum-exp costs nothing: its gradient is the attention weights."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, p: float) -> tuple[Tensor, Tensor]:

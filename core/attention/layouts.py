@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from transept.core.attention.config import AttentionConfig
 from transept.core.errors import UserError, suggest
-from transept.core.settings import Settings
 
 LAYOUTS = ("dense", "local", "strided", "fixed")
 _EMBEDDED = "npz:"
@@ -94,25 +94,25 @@ def embed_layout(layout: str) -> str:
 
 
 @functools.lru_cache(maxsize=1)  # every layer asks
-def read_layout(settings: Settings) -> tuple[Tensor, Tensor | None]:
+def read_layout(config: AttentionConfig) -> tuple[Tensor, Tensor | None]:
     """The arrays `layout` and, if there is one, `mask` of the user's .npz file, each with a first axis for heads."""
-    path, embedded = "The -layout file", embed_layout(settings.layout).removeprefix(_EMBEDDED)
+    path, embedded = "The -layout file", embed_layout(config.options.layout).removeprefix(_EMBEDDED)
     try:
         with np.load(io.BytesIO(zlib.decompress(base64.b64decode(embedded)))) as file:
             arrays = {name: file[name].astype(bool) for name in ("layout", "mask") if name == "layout" or name in file}
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
         raise UserError(f"{path} is not an .npz file with an array named layout.") from None
-    longest = settings.longest_input
+    longest, block_size = config.longest_input, config.options.block_size
     for name, array in arrays.items():
         side = array.shape[-1] if array.ndim else 0
-        if array.shape not in ((side, side), (settings.heads, side, side)):
+        if array.shape not in ((side, side), (config.heads, side, side)):
             raise UserError(
-                f"{path}: {name} is {array.shape}, but must be square, or a square for each of {settings.heads} heads."
+                f"{path}: {name} is {array.shape}, but must be square, or a square for each of {config.heads} heads."
             )
-    covered = arrays["layout"].shape[-1] * settings.block_size
+    covered = arrays["layout"].shape[-1] * block_size
     if covered < longest:
         raise UserError(
-            f"{path} covers {covered} tokens with -blockSize {settings.block_size}, but inputs have up to {longest}."
+            f"{path} covers {covered} tokens with -blockSize {block_size}, but inputs have up to {longest}."
         )
     if "mask" in arrays and arrays["mask"].shape[-1] != covered:
         raise UserError(f"{path}: the layout covers {covered} tokens, so the mask must be {covered} by {covered}.")

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from transept.core.attention.base import Attention, split_heads
+from transept.core.attention.config import AttentionConfig
 from transept.core.attention.kernels import masked, merge, partial_attention
 from transept.core.attention.state import LayerState
 from transept.core.nn.linear import Linear
 from transept.core.nn.step_hooks import StepAware
-from transept.core.settings import Settings
 
 _PROJECTIONS_AT_ONCE = 1 << 22
 _SCORES_AT_ONCE = 1 << 21  # on a CPU, heads go in groups whose scores stay in the cache
@@ -24,11 +24,10 @@ _SCORES_AT_ONCE = 1 << 21  # on a CPU, heads go in groups whose scores stay in t
 class LshAttention(Attention, StepAware):
     identity: Tensor
 
-    def __init__(self, settings: Settings, causal: bool) -> None:
-        super().__init__(settings, causal)
-        self.rounds, self.width = settings.hash_rounds, settings.bucket_size
-        longest = settings.context if settings.task == "lm" else settings.max_length
-        self.half_buckets = max(1, -(-longest // (2 * self.width)))
+    def __init__(self, config: AttentionConfig, causal: bool) -> None:
+        super().__init__(config, causal)
+        self.rounds, self.width = config.options.hash_rounds, config.options.bucket_size
+        self.half_buckets = max(1, -(-config.context // (2 * self.width)))
         # Seeds this layer's rotations. It is saved, so that a model hashes alike wherever it is opened.
         self.register_buffer("identity", torch.empty((), dtype=torch.float64).uniform_())
         self._step, self._rotations = 0, (-2, torch.empty(0))

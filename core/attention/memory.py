@@ -29,8 +29,8 @@ class MemoryAttention(Attention):
         """[..., queries, keys]: keys at these distances. A two-way layer looks as far ahead as back."""
         distance = distances(q.shape[-2], k.shape[-2], q.device)
         visible = (distance >= (nearest if self.causal else -farthest)) & (distance <= farthest)
-        keep = key_mask(state.keep)
-        return visible if keep is None else visible & keep
+        attention_mask = key_mask(state.keep)
+        return visible if attention_mask is None else visible & attention_mask
 
 
 def by_key(by_distance: Tensor, keys: int) -> Tensor:

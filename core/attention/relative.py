@@ -10,38 +10,35 @@ With δ the distance back to a key, a score is, over √d_head:
 import torch
 from torch import Tensor, nn
 
+from transept.core.attention.config import AttentionConfig
 from transept.core.attention.kernels import attend, masked
 from transept.core.attention.memory import MemoryAttention, by_key
 from transept.core.attention.state import LayerState
 from transept.core.nn.embeddings import sinusoids
 from transept.core.nn.linear import Linear
-from transept.core.settings import Settings
 
 
 class RelativeAttention(MemoryAttention):
-    def __init__(self, settings: Settings, causal: bool) -> None:
-        super().__init__(settings, causal)
-        s = settings
-        self.kind, self.clamp_len, self.same_length, self.table_length = (
-            s.attn_type,
-            s.clamp_len,
-            s.same_length,
-            s.max_positions,
-        )
-        self.mem_len, self.context = (s.mem_len, s.context) if s.task == "lm" else (0, s.max_length)
+    def __init__(self, config: AttentionConfig, causal: bool) -> None:
+        super().__init__(config, causal)
+        options, heads, d_head = config.options, config.heads, config.d_head
+        self.kind, self.clamp_len, self.same_length = options.attn_type, options.clamp_len, options.same_length
+        self.mem_len, self.context, self.table_length = options.mem_len, config.context, config.max_positions
         rows = self.table_length if causal else 2 * self.table_length - 1  # a two-way table has both signs
         if self.kind in (0, 1):
-            self.content_bias = nn.Parameter(torch.zeros(s.heads, 1, s.d_head))
+            self.content_bias = nn.Parameter(torch.zeros(heads, 1, d_head))
         if self.kind == 0:
             self.shared = ("content_bias", "position_bias")
-            self.position_bias = nn.Parameter(torch.zeros(s.heads, 1, s.d_head))
-            self.position = Linear(s.d_model, s.heads * s.d_head, bias=False)
-            self.d_model = s.d_model
+            self.position_bias = nn.Parameter(torch.zeros(heads, 1, d_head))
+            self.position = Linear(config.d_model, heads * d_head, bias=False)
+            self.d_model = config.d_model
         elif self.kind == 1:
-            self.distance_keys = nn.Parameter(torch.empty(s.heads, rows, s.d_head).normal_(std=s.init_std or 0.1))
-            self.distance_bias = nn.Parameter(torch.zeros(s.heads, rows))
+            self.distance_keys = nn.Parameter(torch.empty(heads, rows, d_head).normal_(std=config.init_std or 0.1))
+            self.distance_bias = nn.Parameter(torch.zeros(heads, rows))
         elif self.kind == 3:
-            self.positions = nn.Parameter(torch.empty(self.table_length, s.d_model).normal_(std=s.init_std or 0.5))
+            self.positions = nn.Parameter(
+                torch.empty(self.table_length, config.d_model).normal_(std=config.init_std or 0.5)
+            )
 
     def project(self, x: Tensor, memory: Tensor | None, state: LayerState) -> tuple[Tensor, ...]:
         if self.kind == 3:

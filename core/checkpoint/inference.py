@@ -19,10 +19,10 @@ from transept.core.quantization.integer import HalfLinear, IntegerEmbedding, Int
 from transept.core.quantization.kernels import Kernel, Simulated, choose_kernel
 from transept.core.quantization.scheme import Scheme, feeds_softmax, swap_modules
 from transept.core.runtime.machine import choose_devices, computes_in
-from transept.core.settings import Settings
+from transept.core.transformer.config import ModelConfig
 
 M = TypeVar("M", bound=nn.Module)
-Builder = Callable[[Settings, list[Tokenizer]], M]
+Builder = Callable[[ModelConfig, list[Tokenizer]], M]
 MODES = ("full", "half", "int8", "custom")
 
 
@@ -36,8 +36,9 @@ class Unfilled(TorchFunctionMode):
 
 
 def skeleton(checkpoint: Checkpoint, build: Builder[M]) -> M:
+    """The checkpoint's model, with weights that are allocated but not filled."""
     with Unfilled():
-        model = build(checkpoint.settings, checkpoint.tokenizers).eval().requires_grad_(False)
+        model = build(ModelConfig.of(checkpoint.settings), checkpoint.tokenizers).eval().requires_grad_(False)
     check_fit(checkpoint, model)
     return model
 

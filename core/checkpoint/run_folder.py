@@ -12,7 +12,6 @@ from filelock import FileLock, Timeout
 
 from transept.core.errors import UserError
 from transept.core.runtime.files import to_json
-from transept.core.settings import Settings
 
 CONFIG, METRICS, SUMMARY, PERFETTO = "config.toml", "metrics.jsonl", "summary.json", "trace.json"
 
@@ -25,12 +24,12 @@ def refuse_taken(folder: Path) -> None:
 
 
 @contextmanager
-def claim_folder(settings: Settings) -> Iterator[Path]:
+def claim_folder(out_dir: str, resume: str) -> Iterator[Path]:
     """The run's folder, locked against other runs. The lock ends with the process, however that ends."""
-    folder = Path(settings.resume or settings.out_dir or "models").expanduser()
+    folder = Path(resume or out_dir or "models").expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not (settings.resume or settings.out_dir):
+        if not (resume or out_dir):
             folder = next_free(folder)
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
@@ -38,7 +37,7 @@ def claim_folder(settings: Settings) -> Iterator[Path]:
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another -outDir.") from None
     with lock:
-        if not settings.resume:
+        if not resume:
             refuse_taken(folder)
         for leftover in folder.glob(".*.partial"):
             leftover.unlink()

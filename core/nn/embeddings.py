@@ -1,36 +1,34 @@
-"""Tokens and their positions, as vectors."""
+"""Token embeddings and position embeddings."""
 
 import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding
 
 from transept.core.errors import UserError
 from transept.core.nn.dropout import Dropout
-from transept.core.settings import Settings
 
 
-def sinusoids(positions: Tensor, width: int) -> Tensor:
-    """[positions, width]: sin(p / 10000^(2i/width)) in column 2i, and its cosine in column 2i + 1."""
-    exponents = torch.arange(0, width, 2, device=positions.device, dtype=torch.float64) / width
-    angles = positions[:, None] * 10000.0**-exponents
-    return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, :width]
+def sinusoids(positions: Tensor, width: int, layout: str = "interleaved") -> Tensor:
+    """[positions, width]: sin(p / 10000^(2i/width)) in column 2i, and its cosine in column 2i + 1.
+
+    The `marian` layout has all the sines first. So has `fairseq`, whose last exponent is exactly 1.
+    """
+    exponents = torch.arange(0, width, 2, device=positions.device, dtype=torch.float64)
+    angles = positions[:, None] * 10000.0 ** -(exponents / (width - 2 * (layout == "fairseq")))
+    return torch.stack([angles.sin(), angles.cos()], 2 if layout == "interleaved" else 1).flatten(1)[:, :width]
 
 
-class SinusoidalPositions(nn.Module):
+class FixedPositions(nn.Module):
     table: Tensor
 
-    def __init__(self, count: int, width: int, height: float = 1.0) -> None:
+    def __init__(self, table: Tensor) -> None:
         super().__init__()
-        self.height = height
-        table = height * sinusoids(torch.arange(count, device="cpu"), width).float()
         self.register_buffer("table", table, persistent=False)
 
-    def forward(self, start: int, end: int) -> Tensor:
-        if end > len(self.table):
-            positions = torch.arange(start, end, device=self.table.device)
-            return self.height * sinusoids(positions, self.table.shape[1]).to(self.table)
-        return self.table[start:end]
+    def forward(self, positions: Tensor) -> Tensor:
+        return embedding(positions, self.table)
 
 
 class LearnedPositions(nn.Module):
@@ -42,42 +40,27 @@ class LearnedPositions(nn.Module):
         shapes = [(self.side, width // 2), (self.side, width - width // 2)] if axial else [(count, width)]
         self.tables = nn.ParameterList(torch.empty(shape).normal_(std=std) for shape in shapes)
 
-    def forward(self, start: int, end: int) -> Tensor:
-        if end > self.count:
-            raise UserError(f"This model learned {self.count} positions (-maxPositions), and cannot read {end}.")
+    def forward(self, positions: Tensor) -> Tensor:
         if len(self.tables) == 1:
-            return self.tables[0][start:end]
+            return embedding(positions, self.tables[0])
         rows, columns = self.tables
-        grid = torch.cat([rows.repeat_interleave(self.side, 0), columns.repeat(self.side, 1)], -1)
-        return grid[start:end]
-
-
-def token_table(count: int, width: int, settings: Settings) -> nn.Embedding:
-    # Half the usual deviation: with tied weights, a model otherwise starts out sure that each token repeats.
-    std = settings.init_std or settings.d_model**-0.5 / 2
-    return nn.Embedding.from_pretrained(torch.empty(count, width).normal_(std=std), freeze=False)
+        return torch.cat([embedding(positions // self.side, rows), embedding(positions % self.side, columns)], -1)
 
 
 class Embeddings(nn.Module):
-    def __init__(self, tokens: nn.Module, settings: Settings) -> None:
+    def __init__(self, tokens: nn.Module, scale: float, positions: nn.Module | None, norm: nn.Module, p: float) -> None:
         super().__init__()
-        count, width = settings.max_positions, settings.d_model
-        self.tokens = tokens
-        self.scale = math.sqrt(width) if settings.scale_embeddings else 1.0
-        self.positions: nn.Module | None = None
-        if settings.positions == "sinusoidal":
-            self.positions = SinusoidalPositions(count, width)
-        elif settings.positions == "hybrid":
-            # Cross-attention has no rotary positions, so it needs these; they are low, not to drown the tokens.
-            self.positions = SinusoidalPositions(count, width, height=0.5)
-        elif settings.positions in ("learned", "axial"):
-            std = self.scale * (settings.init_std or width**-0.5) / 2
-            self.positions = LearnedPositions(count, width, std, axial=settings.positions == "axial")
-        self.dropout = Dropout(settings.embedding_dropout)
+        self.tokens, self.scale, self.positions, self.norm, self.dropout = tokens, scale, positions, norm, Dropout(p)
 
-    def forward(self, tokens: Tensor, start: int = 0) -> Tensor:
-        """tokens [batch, length], the first at position `start` → [batch, length, d_model]."""
-        x = self.tokens(tokens) * self.scale
+    def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        """tokens [batch, length] at positions [batch or 1, length], by default from 0 → [batch, length, d_model]."""
+        x, length = self.tokens(tokens) * self.scale, tokens.shape[1]
+        if (
+            positions is None
+            and isinstance(self.positions, LearnedPositions)
+            and length > (most := self.positions.count)
+        ):
+            raise UserError(f"This model learned {most} positions (-maxPositions), and cannot read {length}.")
         if self.positions is not None:
-            x = x + self.positions(start, start + tokens.shape[1])
-        return self.dropout(x)
+            x = x + self.positions(torch.arange(length, device=x.device) if positions is None else positions)
+        return self.dropout(self.norm(x))

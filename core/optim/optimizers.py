@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from transept.core.nn.linear import Linear
 from transept.core.optim.update_rules import ClippedAdagrad, Muon, NarrowAdam
-from transept.core.settings import Settings
+from transept.core.settings.training import OptimizerSettings
 from transept.core.transformer.layers import Layer
 
 
 class Optimizers:
     """One optimizer; or Muon for the layers' matrices and Adam for the rest."""
 
-    def __init__(self, model: nn.Module, settings: Settings) -> None:
+    def __init__(self, model: nn.Module, settings: OptimizerSettings) -> None:
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.parts: list[tuple[torch.optim.Optimizer, float]] = []
         rest = self.parameters
@@ -27,6 +27,7 @@ class Optimizers:
         self.parts.append((_build(rest, settings), settings.lr))
         # Adagrad clips each tensor by itself.
         self.clip_norm = 0.0 if settings.optimizer == "adagrad" else settings.clip_norm
+        self.rounds_randomly = settings.moment_bits == 16
 
     @property
     def skips_on_device(self) -> bool:
@@ -42,18 +43,16 @@ class Optimizers:
         grads = [p.grad for p in self.parameters if p.grad is not None]
         if loss_scale != 1:
             torch._foreach_mul_(grads, 1 / loss_scale)
-        norm = torch.stack(torch._foreach_norm(grads)).norm()
+        norm = nn.utils.get_total_norm(grads)
         if self.clip_norm:
-            factor = (self.clip_norm / (norm + 1e-6)).clamp(max=1)
-            if not (factor.is_cpu and factor == 1):
-                torch._foreach_mul_(grads, factor)
+            nn.utils.clip_grads_with_norm_(self.parameters, self.clip_norm, norm)
         return norm
 
-    def step(self, share: float, skip: Tensor | None = None) -> None:
-        """Update at `share` of the peak rates. `skip` is for optimizers that `skips_on_device`."""
+    def step(self, lr_scale: float, skip: Tensor | None = None) -> None:
+        """Update at `lr_scale` times the peak rates. `skip` is for optimizers that `skips_on_device`."""
         for part, peak in self.parts:
             for group in part.param_groups:
-                group["lr"] = peak * share
+                group["lr"] = peak * lr_scale
             if skip is not None and part.defaults.get("fused", True):  # the meta device has no fused Adam
                 vars(part).update(found_inf=skip.float(), grad_scale=None)  # as torch.amp.GradScaler tells it
             part.step()
@@ -70,7 +69,7 @@ class Optimizers:
             part.load_state_dict(state)
 
 
-def _build(parameters: list[nn.Parameter], s: Settings) -> torch.optim.Optimizer:
+def _build(parameters: list[nn.Parameter], s: OptimizerSettings) -> torch.optim.Optimizer:
     groups = [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": s.weight_decay},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},

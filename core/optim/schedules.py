@@ -1,11 +1,11 @@
-"""The learning rate over a run, as a share of its peak."""
+"""The learning rate over a run, as a multiple of its peak."""
 
 import math
 from typing import Any
 
 from transept.core.runtime.log import log
-from transept.core.settings import Settings
 from transept.core.settings.defaults import WARMUP_SHARE
+from transept.core.settings.training import OptimizerSettings
 
 
 class Schedule:
@@ -14,13 +14,14 @@ class Schedule:
     With the peak at factor / √(d · warmup), `noam` is factor · d^-0.5 · min(t^-0.5, t · warmup^-1.5).
     """
 
-    def __init__(self, settings: Settings, total_steps: int) -> None:
+    def __init__(self, settings: OptimizerSettings, total_steps: int, may_shorten: bool) -> None:
+        """`may_shorten` lets a time limit shorten the warm-up."""
         self.settings, self.total_steps = settings, total_steps
         self.warmup = settings.warmup
-        self._may_shorten = "warmup" not in settings.given
-        self._plateau_share, self.best_loss, self._bad = 1.0, math.inf, 0
+        self._may_shorten = may_shorten
+        self._plateau_scale, self.best_loss, self._bad = 1.0, math.inf, 0
 
-    def share(self, step: int, time_used: float = 0.0) -> float:
+    def lr_scale(self, step: int, time_used: float = 0.0) -> float:
         """For `step`, counted from 1, when a share `time_used` of -maxMinutes has passed."""
         s = self.settings
         if self._may_shorten and time_used > WARMUP_SHARE / 5 and step < self.warmup:
@@ -29,18 +30,18 @@ class Schedule:
         total = min(self.total_steps or math.inf, step / time_used if time_used else math.inf)
         left = max(0.0, total + 1 - step)
         if step <= self.warmup:
-            share = step / self.warmup
+            scale = step / self.warmup
         elif s.schedule == "noam":
-            share = math.sqrt(max(self.warmup, 1) / step)
+            scale = math.sqrt(max(self.warmup, 1) / step)
         else:
             done = min(1.0, (step - self.warmup) / max(1, total + 1 - self.warmup))
             decays = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
             floor = s.min_lr / s.lr
             if s.schedule == "plateau":
-                share = max(floor, self._plateau_share)
+                scale = max(floor, self._plateau_scale)
             else:
-                share = floor + (1 - floor) * decays[s.schedule]
-        return share * min(1.0, left / (s.cooldown * total)) if s.cooldown and total < math.inf else share
+                scale = floor + (1 - floor) * decays[s.schedule]
+        return scale * min(1.0, left / (s.cooldown * total)) if s.cooldown and total < math.inf else scale
 
     def _fit_warmup(self, steps: int) -> None:
         self._may_shorten = False
@@ -52,12 +53,12 @@ class Schedule:
         self._bad = 0 if validation_loss < self.best_loss else self._bad + 1
         self.best_loss = min(self.best_loss, validation_loss)
         if self._bad > self.settings.plateau_patience:
-            self._plateau_share *= self.settings.plateau_factor
+            self._plateau_scale *= self.settings.plateau_factor
             self._bad = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"warmup": self.warmup, "plateau": [self._plateau_share, self.best_loss, self._bad]}
+        return {"warmup": self.warmup, "plateau": [self._plateau_scale, self.best_loss, self._bad]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.warmup = state["warmup"]
-        self._plateau_share, self.best_loss, self._bad = state["plateau"]
+        self._plateau_scale, self.best_loss, self._bad = state["plateau"]

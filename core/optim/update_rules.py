@@ -91,8 +91,8 @@ class NarrowAdam(_Rule):
                 grad = grad.add(parameter, alpha=group["weight_decay"])
             mean = stored_mean.float().lerp_(grad, 1 - first_decay)
             square = stored_square.float().lerp_(grad.square(), 1 - second_decay)
-            spread = (square / (1 - second_decay**steps)).sqrt_().add_(group["eps"])
-            parameter.addcdiv_(mean, spread, value=-group["lr"] / (1 - first_decay**steps))
+            denominator = (square / (1 - second_decay**steps)).sqrt_().add_(group["eps"])
+            parameter.addcdiv_(mean, denominator, value=-group["lr"] / (1 - first_decay**steps))
             noise = torch.randint_like(mean, 1 << 16, dtype=torch.int32)
             for stored, exact in ((stored_mean, mean), (stored_square, square)):
                 stored.copy_(((exact.view(torch.int32) + noise) & -(1 << 16)).view(torch.float32))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from transept.core.errors import UserError
-from transept.core.settings import Settings
+from transept.core.settings.training import PrecisionSettings
 
 _SMALLEST_RANGE = 1e-20  # keeps the scale of an all-zero row finite
 
@@ -28,15 +28,10 @@ class Scheme:
             )
 
     @classmethod
-    def of(cls, s: Settings) -> "Scheme":
+    def of(cls, s: PrecisionSettings) -> "Scheme":
         """The scheme that a `manmp` run trains for."""
-        return cls(
-            s.weight_bits,
-            s.activation_bits,
-            s.requantize_outputs,
-            s.weight_scales == "row",
-            s.activation_ranges == "dynamic",
-        )
+        per_row, dynamic = s.weight_scales == "row", s.activation_ranges == "dynamic"
+        return cls(s.weight_bits, s.activation_bits, s.requantize_outputs, per_row, dynamic)
 
     def __str__(self) -> str:
         return f"{self.weight_bits}-bit weights and {self.activation_bits}-bit activations"

@@ -8,7 +8,7 @@ from transept.core.errors import UserError
 from transept.core.runtime.log import log
 from transept.core.settings import Settings
 from transept.core.settings.loading import DROPOUTS, LIMITS
-from transept.core.settings.model import ROTARY
+from transept.core.settings.model import BACKEND_SETTINGS, ROTARY
 
 MODEL_TYPES: dict[str, dict[str, Any]] = {
     "tiny": {"layers": 4, "d_model": 128, "heads": 4, "d_ff": 256, "batch_size": 2048, "epochs": 10},
@@ -90,6 +90,9 @@ def _refuse_conflicts(s: Settings) -> None:
         ),
         f"-positions {s.positions} turns pairs of columns, and needs an even -dHead, not {s.d_head}.": (
             s.positions in ROTARY and s.d_head % 2
+        ),
+        f"-attentionOptions is for registered backends; {s.attention} has flags of its own.": (
+            s.attention_options and s.attention in BACKEND_SETTINGS
         ),
         "-betas takes two numbers.": len(s.betas) != 2,
         "-sameLength needs a -memLen above 0.": s.same_length and not s.mem_len,

@@ -11,7 +11,7 @@ BLOCKSPARSE = {"attention": ("blocksparse",)}
 WINDOWED = BLOCKSPARSE | {"layout": ("local", "strided", "fixed")}
 FEED_FORWARD = {"persistent_memory": (0,)}
 LSH = {"attention": ("lsh",)}
-ROTARY = ("rotary", "hybrid")  # the positions that turn queries and keys
+ROTARY = ("rotary", "hybrid")  # the kinds of position that rotate queries and keys
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,15 @@ class LshSettings:
 
     hash_rounds: int = option(2, "rounds of hashing", low=1, high=64, when=LSH)
     bucket_size: int = option(64, "keys that a query sees in each round", low=2, when=LSH)
+
+
+BACKEND_SETTINGS: dict[str, type | None] = {
+    "dense": None,
+    "blocksparse": BlockSparseSettings,
+    "lsh": LshSettings,
+    "adaptive": AdaptiveSettings,
+    "relative": RelativeSettings,
+}
 
 
 @dataclass(frozen=True)

@@ -31,16 +31,16 @@ def plan_split(task: Task) -> int:
     state = _STATE_BYTES[s.optimizer] * s.moment_bits // 32
     fixed = parameters * (8 + {"none": 0, "automp": 2, "manmp": 5}[s.train_mode] + state)
     fixed += 8 * model.output.vocabulary * chunk_rows(model.output.vocabulary, ranks.device)
-    rows, length = task.largest_batch
+    rows, length = task.batches.largest_batch
     rows = math.ceil(rows / ranks.size)
-    fixed += 8 * rows * _carried(s) * s.d_model * s.layers  # the memory of the last step and of this one
+    fixed += 8 * rows * _memory_tokens(s) * s.d_model * s.layers  # the memory of the last step and of this one
     if fixed > free:
         raise UserError(
             f"A model of {parameters:,} parameters needs {fixed / GIB:.1f} GiB to train, "
             f"and {free / GIB:.1f} GiB are free. "
             "Choose a smaller -modelType, -vocabSize or memory, or -optimizer adafactor."
         )
-    row_bytes = length * _bytes_per_token(model, s, length, ranks.device)
+    row_bytes = length * bytes_per_token(model, s, length, ranks.device)
     room = 0.8 * (free - fixed)
     if ranks.device.type == "cpu":
         if row_bytes * math.ceil(rows / (s.batch_split or rows)) > free - fixed:
@@ -56,20 +56,20 @@ def plan_split(task: Task) -> int:
     return split
 
 
-def _carried(s: Settings) -> int:
+def _memory_tokens(s: Settings) -> int:
     """Tokens that each layer carries from batch to batch; learned spans are counted as they start."""
     spans = min(s.span_limit, math.ceil(s.span_init * s.span_limit) + 2 * s.span_ramp)
     return {"relative": s.mem_len, "adaptive": spans}.get(s.attention, 0) if s.task == "lm" else 0
 
 
-def _bytes_per_token(model: Model, s: Settings, length: int, device: torch.device) -> float:
+def bytes_per_token(model: Model, s: Settings, length: int, device: torch.device) -> float:
     """A generous count of the values that the backward pass keeps."""
     width = max(s.d_model, s.heads * s.d_head)
     layers = []
     for layer in (layer for stack in model.modules() if isinstance(stack, Stack) for layer in stack.each_layer()):
         fused = s.attention == "dense" and (device.type == "cuda" or not s.attention_dropout)
         scores = 0 if fused else layer.attention.scores_per_query(length) + (length if layer.cross_attention else 0)
-        wide = (18 if layer.cross_attention else 11) + 5 * _carried(s) / length
+        wide = (18 if layer.cross_attention else 11) + 5 * _memory_tokens(s) / length
         layers.append(wide * width + 2.5 * s.d_ff / s.ff_chunks + 2.5 * s.heads * scores)
     if s.reversible and length > s.rev_threshold:
         values = max(layers) + 8 * width

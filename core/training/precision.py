@@ -1,15 +1,14 @@
-"""Mixed precision: which 16-bit form is fast on a device, and the loss scale that fp16 needs."""
+"""Mixed precision: which 16-bit form is fast on a device."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from transept.core.attention.kernels import steady_kernels
+from transept.core.attention.kernels import without_cudnn_attention
 from transept.core.runtime.machine import computes_in
-from transept.core.settings import Settings
+from transept.core.settings.training import PrecisionSettings
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _DESCRIPTIONS = {
@@ -21,7 +20,7 @@ _DESCRIPTIONS = {
 
 
 class Precision:
-    def __init__(self, settings: Settings, device: torch.device) -> None:
+    def __init__(self, settings: PrecisionSettings, device: torch.device) -> None:
         self.device, self.kind = device, "fp32"
         if settings.amp_dtype != "auto":
             self.kind = settings.amp_dtype
@@ -35,7 +34,7 @@ class Precision:
 
     def kernels(self) -> AbstractContextManager[None]:
         """Pins the attention kernels. The backward pass needs it too: a recomputed layer must meet the same ones."""
-        return steady_kernels() if self.device.type == "cuda" else nullcontext()
+        return without_cudnn_attention() if self.device.type == "cuda" else nullcontext()
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -62,24 +61,3 @@ def _narrow(saved: Tensor) -> tuple[Tensor, torch.dtype]:
 
 def _widen(packed: tuple[Tensor, torch.dtype]) -> Tensor:
     return packed[0].to(packed[1])
-
-
-@dataclass
-class LossScale:
-    """Halved on an overflow, down to a floor of 1, and doubled after 1,000 clean steps."""
-
-    value: float = 2.0**16
-    clean_steps: int = 0
-    halvings: int = 0  # in the step under way
-
-    def retry(self, finite: bool) -> bool:
-        """Take note of an attempt at a step, and say whether to make another."""
-        if not finite and self.value > 1:
-            self.value, self.clean_steps, self.halvings = self.value / 2, 0, self.halvings + 1
-            return True
-        if not finite:  # bad at any scale, so the scale was not to blame
-            self.value *= 2**self.halvings
-        self.halvings, self.clean_steps = 0, self.clean_steps + finite
-        if self.clean_steps == 1000:
-            self.value, self.clean_steps = min(2 * self.value, 2.0**24), 0
-        return False

@@ -1,6 +1,6 @@
-"""`-profile N`: a warm-up, N timed steps, then one step for memory and one for operators.
+"""`-profile N`: a warm-up, N timed steps, then one step each for memory, operators and FLOPs.
 
-Those two instruments slow a step down, so each has a step of its own, outside the times.
+Those instruments slow a step down, so each has a step of its own, outside the times.
 """
 
 import tempfile
@@ -15,26 +15,26 @@ import torch
 
 from transept.core.checkpoint.run_folder import PERFETTO
 from transept.core.nn.linear import product
+from transept.core.nn.native.library import plain_kernels
 from transept.core.runtime.files import replacing
 from transept.core.runtime.machine import computes_in, synchronize
 from transept.core.training.precision import DTYPES
-from transept.core.training.step import Stepper
 from transept.core.training.task import Work
 from transept.core.training.trainer import Trainer
-from transept.profiling.flops import FlopCounter, product_rate
+from transept.profiling.flops import flop_counter, product_rate
 from transept.profiling.memory import MemoryTracker
 from transept.profiling.nsys import CAPTURE_RANGE, under_nsys
 from transept.profiling.operators import top_operators
 from transept.profiling.ranges import Timers, listening, span
 
-INSTRUMENTED_STEPS = 2
+INSTRUMENTED_STEPS = 3
 VALID_BATCHES = 2
 
 
 class ProfilingTrainer(Trainer):
-    def __init__(self, stepper: Stepper, folder: Path | None, resumed: dict[str, Any] | None = None) -> None:
-        super().__init__(stepper, folder, resumed)
-        s = self.settings
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        s = self.config
         self.valid_batches = s.valid_batches or VALID_BATCHES
         self.timed = range(s.profile_warmup, s.profile_warmup + s.profile)
         # Under Nsight Systems, waiting for the device would distort the timeline, and torch.profiler cannot attach.
@@ -58,7 +58,7 @@ class ProfilingTrainer(Trainer):
             with super().batch_range():
                 yield
         else:
-            instrument = {self.timed.stop: self._memory, self.timed.stop + 1: self._operators}.get(step)
+            instrument = dict(enumerate((self._memory, self._operators, self._flops), self.timed.stop)).get(step)
             with (
                 span("Instrumented step" if instrument else "Warm-up step"),
                 (instrument or partial(listening, None))(),
@@ -80,9 +80,15 @@ class ProfilingTrainer(Trainer):
     def _memory(self) -> Iterator[None]:
         phases, optimizers = Timers(), self.stepper.optimizers
         tracker = MemoryTracker(optimizers.parameters, optimizers.tensors, lambda: "".join(phases.path[:1]))
-        with listening(phases), tracker, FlopCounter() as counter:
+        with listening(phases), tracker:
             yield
-        self.found |= {"memory": tracker.curve(), "flopsPerSlot": counter.flops / self._slots}
+        self.found["memory"] = tracker.curve()
+
+    @contextmanager
+    def _flops(self) -> Iterator[None]:
+        with listening(None), plain_kernels(), flop_counter() as counter:
+            yield
+        self.found["flopsPerSlot"] = counter.get_total_flops() / self._slots
 
     @contextmanager
     def _operators(self) -> Iterator[None]:
@@ -96,7 +102,7 @@ class ProfilingTrainer(Trainer):
                 file.write(Path(scratch, "trace.json").read_bytes())
 
     def profile(self) -> dict[str, Any]:
-        s, device = self.settings, self.ranks.device
+        s, device = self.task.settings, self.ranks.device
         profile = super().profile() | self.found
         if self.synchronized:
             dtype = DTYPES.get(self.stepper.precision.kind, torch.float32)

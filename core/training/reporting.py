@@ -1,4 +1,4 @@
-"""What a run tells its user as it goes: the bar, log lines, metrics.jsonl and TensorBoard."""
+"""A run's reports as it goes: the progress bar, log lines, metrics.jsonl and TensorBoard."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,7 +11,6 @@ from torch import Tensor
 from transept.core.checkpoint.run_folder import MetricsFile
 from transept.core.errors import UserError
 from transept.core.runtime.log import log, progress
-from transept.core.settings import Settings
 
 
 @dataclass
@@ -45,12 +44,11 @@ class Pending:
 
 
 class Reporter:
-    """Rank 0's voice. With no folder it stays silent."""
+    """Reports on rank 0. On the other ranks, which have no folder, it does nothing."""
 
-    def __init__(self, folder: Path | None, settings: Settings, step: int, total: int, metrics_length: int) -> None:
-        self.settings = settings
+    def __init__(self, folder: Path | None, tensorboard: bool, step: int, total: int, metrics_length: int) -> None:
         self.metrics = MetricsFile(folder, metrics_length) if folder else None
-        self.board = _tensorboard(folder, step) if folder and settings.tensorboard else None
+        self.board = _tensorboard(folder, step) if folder and tensorboard else None
         self.bar = progress("Training", bool(folder), total=total or None, initial=step, unit="step")
 
     def close(self) -> None:
@@ -67,7 +65,9 @@ class Reporter:
             )
         self.bar.update()
 
-    def training(self, where: dict[str, Any], interval: Interval, rate: float, loss_scale: float | None) -> None:
+    def training(
+        self, where: dict[str, Any], interval: Interval, rate: float, clip_norm: float, loss_scale: float | None
+    ) -> None:
         loss = interval.loss / interval.tokens if interval.tokens else math.nan
         norm = interval.norm / interval.steps if interval.steps else math.nan
         speed = interval.all_tokens / interval.seconds
@@ -78,8 +78,8 @@ class Reporter:
             "gradientNorm": norm,
             "tokensPerSecond": speed,
         }
-        if self.settings.clip_norm and self.settings.optimizer != "adagrad":
-            record["clipScale"] = self.settings.clip_norm / max(norm, self.settings.clip_norm)
+        if clip_norm:
+            record["clipScale"] = clip_norm / max(norm, clip_norm)
         if loss_scale:
             record["lossScale"] = loss_scale
         self._record("train", where, record)

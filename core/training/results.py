@@ -19,7 +19,7 @@ def count_parameters(model: torch.nn.Module) -> int:
 
 
 def summarize(trainer: Trainer, began: float) -> dict[str, Any]:
-    """Every rank must ask; all but rank 0 get nothing."""
+    """The content of summary.json on rank 0, and nothing on the others. Every rank must call it."""
     ranks, p = trainer.ranks, trainer.progress
     (peak,) = ranks.reduce([peak_memory(ranks.device)], largest=True)
     if not ranks.leads:
@@ -27,7 +27,7 @@ def summarize(trainer: Trainer, began: float) -> dict[str, Any]:
     with torch.no_grad(), trainer.stepper.precision.kernels():
         samples = [] if trainer.signal else trainer.task.samples(trainer.model.eval())
     return {
-        "task": trainer.settings.task,
+        "task": trainer.task.settings.task,
         "data": trainer.task.label,
         "folder": str(trainer.folder),
         "steps": p.step,
@@ -52,6 +52,6 @@ def write_results(trainer: Trainer, folder: Path, summary: dict[str, Any], profi
     if profile:
         profile |= {key: summary[key] for key in ("task", "data", "device", "precision", "parameters")}
         write_text(folder / PROFILE, to_json(profile))
-        if trainer.settings.profile:
+        if trainer.config.profile:
             write_text(folder / "profile.html", as_html(run_report(profile)))
     write_text(folder / SUMMARY, to_json(summary, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""A run from its settings to its summary, on one rank or several."""
+"""Sets a run up, on one rank or several: here the settings become a task, a model and small configurations."""
 
 import logging
 import logging.handlers
@@ -20,6 +20,8 @@ from transept.core.checkpoint.run_folder import CONFIG, SUMMARY, claim_folder, r
 from transept.core.data.tokenizers import Tokenizer
 from transept.core.errors import UserError
 from transept.core.nn.native.library import library
+from transept.core.optim.optimizers import Optimizers
+from transept.core.optim.schedules import Schedule
 from transept.core.quantization.scheme import Scheme
 from transept.core.runtime.files import write_text
 from transept.core.runtime.launch import launch
@@ -27,15 +29,17 @@ from transept.core.runtime.log import attached, console, log
 from transept.core.runtime.machine import choose_devices, describe, out_of_memory_says
 from transept.core.runtime.ranks import Ranks, join_ranks, launched
 from transept.core.settings import Settings, loading
-from transept.core.settings.defaults import with_schedule
+from transept.core.settings.defaults import planned_steps, with_schedule
+from transept.core.settings.training import OptimizerSettings, PrecisionSettings
 from transept.core.training.memory_plan import plan_split
-from transept.core.training.prepare import prepare
+from transept.core.training.precision import Precision
+from transept.core.training.prepare import Preparation, prepare
 from transept.core.training.profiled import ProfilingTrainer
 from transept.core.training.reporting import require_tensorboard
 from transept.core.training.results import count_parameters, summarize, write_results
-from transept.core.training.step import OUT_OF_MEMORY, Stepper
+from transept.core.training.step import OUT_OF_MEMORY, StepConfig, Stepper
 from transept.core.training.task import Task
-from transept.core.training.trainer import Trainer
+from transept.core.training.trainer import Trainer, TrainerConfig
 
 TaskMaker = Callable[[Settings, list[Tokenizer] | None, Ranks], Task]
 
@@ -76,7 +80,7 @@ def run_training(settings: Settings, make_tasks: dict[str, TaskMaker]) -> Run:
     if resolved.task not in make_tasks:
         raise UserError(f"These settings are for -task {resolved.task}. Use transept.{resolved.task}.train.")
     loading.refuse_idle(resolved)
-    attention_backend(resolved)
+    attention_backend(resolved.attention)
     if resolved.tensorboard:
         require_tensorboard()
     if resolved.out_dir:
@@ -106,17 +110,19 @@ def _run_rank(settings: Settings, start: Checkpoint | None, make_task: TaskMaker
         stack.enter_context(attached(logfile))
         task = make_task(settings, start.tokenizers if start else None, ranks)
         stepper = build_stepper(task, start)
-        folder = stack.enter_context(claim_folder(settings)) if ranks.leads else None
+        folder = stack.enter_context(claim_folder(settings.out_dir, settings.resume)) if ranks.leads else None
         if folder:
             handler = logging.FileHandler(folder / "logfile", encoding="utf-8", errors="backslashreplace")
             handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
             logfile.setTarget(stack.enter_context(closing(handler)))
-        trainer = (ProfilingTrainer if settings.profile else Trainer)(
-            stepper, folder, start.training if start else None
-        )
+        s = task.settings
+        total_steps = planned_steps(s, task.batches.steps_per_epoch)
+        schedule = Schedule(s.select(OptimizerSettings), total_steps, may_shorten="warmup" not in s.given)
+        kind, resumed = ProfilingTrainer if s.profile else Trainer, start.training if start else None
+        trainer = kind(stepper, schedule, s.select(TrainerConfig), folder, resumed)
         if start and start.training and settings.batch_split != start.settings.batch_split:
             stepper.split = task.settings.batch_split
-        del start
+        del start, resumed
         return _fit(trainer, began)
 
 
@@ -129,25 +135,27 @@ def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
             f"The data ({task.label}) is not what this run was trained on. "
             "Point -datapath at the original, or fine-tune on the new data with -initFrom."
         )
-    task.settings = with_schedule(task.settings, task.steps_per_epoch)
-    if (
-        start
-        and resumed
-        and len(resumed["splits"]) != ranks.size
-        and task.settings.batch_split == start.settings.batch_split
-    ):
+    task.settings = with_schedule(task.settings, task.batches.steps_per_epoch)
+    other_ranks = resumed and len(resumed["splits"]) != ranks.size
+    if start and other_ranks and task.settings.batch_split == start.settings.batch_split:
         task.settings = replace(task.settings, batch_split=0)
     task.settings = s = replace(task.settings, batch_split=plan_split(task))
     if s.reduce_dtype != "fp32" and ranks.size == 1 and not s.resume:
         raise UserError("-reduceDtype has no effect on one device. Leave it out.")
     torch.default_generator.manual_seed(s.seed)
     model = task.build_model()
-    stepper = Stepper(task, model, prepare(model, s, ranks, start.weights if start else None))
+    scheme = Scheme.of(s) if s.train_mode == "manmp" else None
+    prepare(model, s.select(Preparation, scheme=scheme), ranks, start.weights if start else None)
+    optimizers, precision = (
+        Optimizers(model, s.select(OptimizerSettings)),
+        Precision(s.select(PrecisionSettings), ranks.device),
+    )
+    stepper = Stepper(task, model, optimizers, precision, s.select(StepConfig))
     where = describe(ranks.device) + (f" × {ranks.size} ranks" if ranks.size > 1 else "")
     if ranks.device.type == "cpu":
         where += ", with fused kernels" if library() else ", without fused kernels"
     log.info(f"Model: {count_parameters(model):,} parameters, {s.attention} attention, on {where}.")
-    rounded = f"{Scheme.of(s)}, simulated in " if s.train_mode == "manmp" else ""
+    rounded = f"{scheme}, simulated in " if scheme else ""
     log.info(f"-trainMode {s.train_mode}: {rounded}{stepper.precision}.")
     return stepper
 
@@ -162,9 +170,9 @@ def _fit(trainer: Trainer, began: float) -> Run:
             write_results(trainer, folder, summary, None)
         return Run(folder or Path(), summary)
     if folder:
-        write_text(folder / CONFIG, loading.to_toml(trainer.settings))
+        write_text(folder / CONFIG, loading.to_toml(trainer.task.settings))
     doing = f"Resuming at step {progress.step}" if progress.step else "Training"
-    log.info(f"{doing} in {folder}, {trainer.task.steps_per_epoch} steps an epoch.")
+    log.info(f"{doing} in {folder}, {trainer.steps_per_epoch} steps an epoch.")
     trainer.fit()
     command = f"transept train -resume {shlex.quote(str(folder))}"
     log.info(

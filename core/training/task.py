@@ -12,6 +12,8 @@ from transept.core.nn.loss import Output
 from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
 
+Memory = list[Tensor]  # each layer's inputs from earlier batches [batch, length, d_model]; empty if there are none
+
 
 class Model(nn.Module):
     """Its forward pass ends in hidden states [batch, length, d_model], which `output` scores."""
@@ -29,6 +31,10 @@ class Batch:
     slots: int  # input positions, padding included
     padding: int
 
+    @property
+    def rows(self) -> int:
+        return next(len(x) for x in self.inputs if x is not None)
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         inputs = tuple(None if x is None else change(x) for x in self.inputs)
         return replace(self, inputs=inputs, scored=change(self.scored), targets=change(self.targets))
@@ -45,6 +51,32 @@ class Work:
 
     batches: list[Batch]
     tokens: int  # real target tokens of the whole step, over all ranks
+    resets_memory: bool = False  # the rows do not continue those of the step before
+
+
+class BatchStream(ABC):
+    """The training batches. Its state is plain data, which the trainer holds and a checkpoint stores."""
+
+    steps_per_epoch: int
+    largest_batch: tuple[int, int]  # sequences and their length, for the estimate of memory
+
+    @abstractmethod
+    def read(self, state: Any, split: int) -> tuple[Work, Any]:
+        """This rank's next work, in at most `split` micro-batches, and the state after it. The first state is None.
+
+        The result depends on the arguments alone, so a step can be prefetched, or read again with another split.
+        The state is the same on every rank.
+        """
+
+
+class EpochStream(BatchStream):
+    """A stream over one corpus, whose state is the number of steps taken."""
+
+    def read(self, state: int | None, split: int) -> tuple[Work, int]:
+        return self.work(*divmod(state or 0, self.steps_per_epoch), split), (state or 0) + 1
+
+    @abstractmethod
+    def work(self, epoch: int, index: int, split: int) -> Work: ...
 
 
 class Task(ABC):
@@ -52,27 +84,15 @@ class Task(ABC):
     tokenizers: list[Tokenizer]
     fingerprint: str  # changes when the training or validation data does
     label: str  # names the data in logs and plots
-    steps_per_epoch: int
-    largest_batch: tuple[int, int]  # sequences and their length, for the estimate of memory
+    batches: BatchStream
     ranks: Ranks
 
     @abstractmethod
     def build_model(self) -> Model: ...
 
-    @abstractmethod
-    def load(self, epoch: int, index: int, split: int) -> Work:
-        """This rank's share of a step, in at most `split` micro-batches. Depends on its arguments alone."""
-
-    def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        return model(*batch.inputs)
-
-    def start_step(self, index: int) -> None:
-        """Before each attempt at the epoch's step `index`."""
-        return
-
-    def finish_step(self) -> None:
-        """After the attempt that counts."""
-        return
+    def forward(self, model: nn.Module, batch: Batch, memory: Memory) -> tuple[Tensor, Memory]:
+        """The hidden states, and the memory that the batch's rows carry to the next step."""
+        return model(*batch.inputs), []
 
     @abstractmethod
     def validate(self, model: Any, max_batches: int) -> dict[str, Any]:
@@ -81,10 +101,3 @@ class Task(ABC):
     @abstractmethod
     def samples(self, model: Any) -> list[dict[str, str]]:
         """A few of the model's outputs, to show at the end."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """Called on every rank; rank 0's answer is saved."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        return

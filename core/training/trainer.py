@@ -14,7 +14,7 @@ from transept.core.errors import TrainingFailed
 from transept.core.optim.schedules import Schedule
 from transept.core.runtime.log import log
 from transept.core.runtime.signals import StopRequest
-from transept.core.settings.defaults import planned_steps
+from transept.core.settings.training import RunSettings
 from transept.core.training.reporting import Interval, Pending, Reporter
 from transept.core.training.step import Stepper
 from transept.core.training.task import Work
@@ -24,9 +24,14 @@ MAX_SKIPPED_IN_A_ROW = 10
 SAVE_SECONDS = 600
 
 
+@dataclass(frozen=True)
+class TrainerConfig(RunSettings):
+    quant_start_step: int = 0
+
+
 @dataclass
 class Progress:
-    """Where a run stands. The position in the data follows from `step`."""
+    """Where a run stands."""
 
     step: int = 0
     tokens: int = 0
@@ -43,34 +48,35 @@ class Progress:
 
 
 class Trainer:
-    def __init__(self, stepper: Stepper, folder: Path | None, resumed: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        stepper: Stepper,
+        schedule: Schedule,
+        config: TrainerConfig,
+        folder: Path | None,
+        resumed: dict[str, Any] | None,
+    ) -> None:
         """Only rank 0 has a `folder`. `resumed` is a checkpoint's training state."""
-        self.stepper, self.folder = stepper, folder
-        self.task, self.model, self.settings, self.ranks = (
-            stepper.task,
-            stepper.model,
-            stepper.settings,
-            stepper.ranks,
-        )
-        self.total_steps = planned_steps(self.settings, self.task.steps_per_epoch)
-        self.schedule = Schedule(self.settings, self.total_steps)
+        self.stepper, self.schedule, self.config, self.folder = stepper, schedule, config, folder
+        self.task, self.model, self.ranks = stepper.task, stepper.model, stepper.ranks
+        self.total_steps, self.steps_per_epoch = schedule.total_steps, self.task.batches.steps_per_epoch
         self.progress, self.interval, self._pending = Progress(), Interval(), Pending()
         if resumed:
             self.progress, self.interval = Progress(**resumed["progress"]), Interval(**resumed["interval"])
             self.schedule.load_state_dict(resumed["schedule"])
             stepper.load_state_dict(resumed)
         self.signal = 0  # the signal that stopped the run
-        self.valid_batches = self.settings.valid_batches
+        self.valid_batches = self.config.valid_batches
         self.timers = Timers()
-        self._saved_at, self._lr_scale = self.progress.seconds, 0.0
+        self._saved_at = self.progress.seconds
 
     def fit(self) -> None:
         p = self.progress
-        self.reporter = Reporter(self.folder, self.settings, p.step, self.total_steps, p.metrics_length)
+        self.reporter = Reporter(self.folder, self.config.tensorboard, p.step, self.total_steps, p.metrics_length)
         self._started = time.perf_counter() - p.seconds
         with closing(self.reporter), StopRequest() as self._stop, listening(self.timers), span("Fit"):
             while not (self.finished or self.signal):
-                with span(f"EPOCH: {p.step // self.task.steps_per_epoch + 1}"):
+                with span(f"EPOCH: {p.step // self.steps_per_epoch + 1}"):
                     self._run_epoch()
 
     def _run_epoch(self) -> None:
@@ -84,7 +90,7 @@ class Trainer:
                 self._validate()
             if self._save_due or self._validation_due:
                 self._save(LAST)
-            if self._epoch_ended and self.settings.save_mode == "all":
+            if self._epoch_ended and self.config.save_mode == "all":
                 self._save(f"epoch{self.epoch:03}.chkpt")
             if self._epoch_ended or self.finished or self.signal:
                 return
@@ -92,7 +98,7 @@ class Trainer:
     @property
     def finished(self) -> str:
         """Why the run is over, if it is."""
-        s, p = self.settings, self.progress
+        s, p = self.config, self.progress
         if self.total_steps and p.step >= self.total_steps:
             return f"it has taken its {self.total_steps} steps"
         if s.max_minutes and p.seconds >= 60 * s.max_minutes:
@@ -104,15 +110,15 @@ class Trainer:
     @property
     def epoch(self) -> int:
         """The epoch of the last step taken, from 1."""
-        return -(-self.progress.step // self.task.steps_per_epoch)
+        return -(-self.progress.step // self.steps_per_epoch)
 
     @property
     def _epoch_ended(self) -> bool:
-        return self.progress.step % self.task.steps_per_epoch == 0
+        return self.progress.step % self.steps_per_epoch == 0
 
     @property
     def _validation_scheduled(self) -> bool:
-        return self.progress.step % (self.settings.valid_every or self.task.steps_per_epoch) == 0
+        return self.progress.step % (self.config.valid_every or self.steps_per_epoch) == 0
 
     @property
     def _validation_due(self) -> bool:
@@ -120,16 +126,16 @@ class Trainer:
 
     @property
     def _save_due(self) -> bool:
-        every, p = self.settings.save_every, self.progress
+        every, p = self.config.save_every, self.progress
         return bool(self.signal) or (p.step % every == 0 if every else p.seconds - self._saved_at >= SAVE_SECONDS)
 
     def profile(self) -> dict[str, Any]:
-        """What profile.json holds. Every rank must ask."""
+        """What profile.json holds. Every rank must call it."""
         trees = self.ranks.gather([node.as_dict() for node in self.timers.root.children.values()])
         return {"formatVersion": 1, "trees": trees, "synchronized": self.ranks.device.type == "cpu"}
 
     def batch_range(self) -> AbstractContextManager[Any]:
-        return span(f"Batch: {self.progress.step % self.task.steps_per_epoch}")
+        return span(f"Batch: {self.progress.step % self.steps_per_epoch}")
 
     def count(self, work: Work) -> None:
         self.progress.step += 1
@@ -137,15 +143,15 @@ class Trainer:
         self.interval.all_tokens += work.tokens
 
     def _step(self) -> None:
-        s, p = self.settings, self.progress
-        self._lr_scale = self.schedule.share(p.step + 1, p.seconds / (60 * s.max_minutes) if s.max_minutes else 0.0)
+        s, p = self.config, self.progress
+        lr_scale = self.schedule.lr_scale(p.step + 1, p.seconds / (60 * s.max_minutes) if s.max_minutes else 0.0)
         with self.batch_range():
             start = time.perf_counter()
-            work, loss, norm = self.stepper.step(p.step, self._lr_scale)
+            work, loss, norm = self.stepper.step(p.step, lr_scale)
             self._spent(start)
             self.count(work)
         self._pending.add(loss, norm, work.tokens)
-        # All ranks act on one clock and one signal, or they would part ways.
+        # All ranks use one clock and one signal, so that they stop at the same step.
         p.seconds, signal = self.ranks.reduce([time.perf_counter() - self._started, self._stop.signal], largest=True)
         self.signal = int(signal)
         logging = p.step % s.log_every == 0 or self.finished
@@ -153,8 +159,9 @@ class Trainer:
             self._collect()
         self.reporter.advance(self.interval, self.epoch)
         if logging:
-            scale = self.stepper.loss_scale
-            self.reporter.training(self._where(), self.interval, s.lr * self._lr_scale, scale.value if scale else None)
+            rate, scale = self.schedule.settings.lr * lr_scale, self.stepper.loss_scale
+            clip_norm = self.stepper.optimizers.clip_norm
+            self.reporter.training(self._where(), self.interval, rate, clip_norm, scale.value if scale else None)
             self.interval = Interval()
 
     def _spent(self, since: float) -> None:
@@ -184,7 +191,7 @@ class Trainer:
                 raise self._diverged(f"{MAX_SKIPPED_IN_A_ROW} steps in a row were not finite")
 
     def _validate(self) -> None:
-        s, p = self.settings, self.progress
+        s, p = self.config, self.progress
         with span(f"VAL EPOCH: {self.epoch}"), torch.no_grad(), self.stepper.precision.kernels():
             results = self.task.validate(self.model.eval(), self.valid_batches)
             self.model.train()
@@ -215,9 +222,8 @@ class Trainer:
             training = self._training_state() if name == LAST else None
             if self.folder:
                 loss = p.validation["loss"] if p.validation else None
-                Checkpoint(self.settings, self.task.tokenizers, self.model.state_dict(), loss, training).save(
-                    self.folder / name
-                )
+                weights = self.model.state_dict()
+                Checkpoint(self.task.settings, self.task.tokenizers, weights, loss, training).save(self.folder / name)
 
     def _training_state(self) -> dict[str, Any]:
         p = self.progress

@@ -7,35 +7,36 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from transept.core.attention import attention_backend
+from transept.core.attention import build_attention
 from transept.core.attention.dense import CrossAttention
 from transept.core.attention.state import LayerState
 from transept.core.nn.dropout import Dropout
 from transept.core.nn.linear import Linear
 from transept.core.nn.native.relu import dropped_relu
-from transept.core.settings import Settings
+from transept.core.transformer.config import ModelConfig
 from transept.core.transformer.reversible import run_reversibly
-
-
-def quick_gelu(x: Tensor) -> Tensor:
-    return x * torch.sigmoid(1.702 * x)
-
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "gelu": nn.functional.gelu,
-    "quickgelu": quick_gelu,
+    "gelu_tanh": partial(nn.functional.gelu, approximate="tanh"),
+    "quickgelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": nn.functional.silu,
 }
 
 
+def build_norm(config: ModelConfig) -> nn.Module:
+    return (nn.RMSNorm if config.rms_norm else nn.LayerNorm)(config.d_model, config.norm_eps)
+
+
 class FeedForward(nn.Module):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.expand = Linear(settings.d_model, settings.d_ff)
-        self.activation = ACTIVATIONS[settings.activation]
-        self.dropout = Dropout(settings.activation_dropout)
-        self.contract = Linear(settings.d_ff, settings.d_model)
-        self.chunks = settings.ff_chunks
+        self.expand = Linear(config.d_model, config.d_ff * (1 + config.gated), config.feed_forward_bias)
+        self.activation = ACTIVATIONS[config.activation]
+        self.dropout = Dropout(config.activation_dropout)
+        self.contract = Linear(config.d_ff, config.d_model, config.feed_forward_bias)
+        self.chunks, self.gated = config.ff_chunks, config.gated
 
     def forward(self, x: Tensor) -> Tensor:
         if self.chunks == 1:
@@ -46,6 +47,9 @@ class FeedForward(nn.Module):
 
     def _piece(self, x: Tensor) -> Tensor:
         x = self.expand(x)
+        if self.gated:
+            gate, x = x.chunk(2, -1)
+            return self.contract(self.dropout(self.activation(gate) * x))
         fused = self.activation is torch.relu
         return self.contract(dropped_relu(x, self.dropout.rate) if fused else self.dropout(self.activation(x)))
 
@@ -53,32 +57,34 @@ class FeedForward(nn.Module):
 class Layer(nn.Module):
     """Self-attention, cross-attention in a decoder, and a feed-forward network, each with its residual."""
 
-    def __init__(self, settings: Settings, causal: bool, cross: bool) -> None:
+    def __init__(self, config: ModelConfig, causal: bool, cross: bool) -> None:
         super().__init__()
-        self.pre_norm = settings.norm == "pre"
-        self.attention = attention_backend(settings)(settings, causal)
-        self.attention_norm = nn.LayerNorm(settings.d_model)
-        self.cross_attention = CrossAttention(settings) if cross else None
+        self.pre_norm = config.norm == "pre"
+        self.attention = build_attention(config.attention, causal)
+        self.attention_norm = build_norm(config)
+        self.cross_attention = CrossAttention(config.attention) if cross else None
         if cross:
-            self.cross_norm = nn.LayerNorm(settings.d_model)
-        self.feed_forward = None if settings.persistent_memory else FeedForward(settings)
+            self.cross_norm = build_norm(config)
+        self.feed_forward = FeedForward(config) if config.d_ff else None
         if self.feed_forward:
-            self.feed_forward_norm = nn.LayerNorm(settings.d_model)
-        self.dropout = Dropout(settings.residual_dropout)
+            self.feed_forward_norm = build_norm(config)
+        self.dropout = Dropout(config.residual_dropout)
 
-    def forward(self, x: Tensor, state: LayerState) -> Tensor:
-        """[batch, length, d_model] in and out."""
+    def forward(self, x: Tensor, state: LayerState, half: int | None = None) -> Tensor:
+        """[batch, length, d_model] in and out. With `half`, it is F (0) or G (1) of a reversible layer."""
+        if half is not None:
+            return self._second_half(x, state) if half else self._first_half(x, state)
         x = self._sublayer(self.attention_norm, self._self_attention(x, state), x)
         if self.cross_attention:
             x = self._sublayer(self.cross_norm, partial(self.cross_attention, state=state), x)
         return self._sublayer(self.feed_forward_norm, self.feed_forward, x) if self.feed_forward else x
 
-    def first_half(self, x: Tensor, state: LayerState) -> Tensor:
-        """F of a reversible layer: self-attention, with no residual."""
+    def _first_half(self, x: Tensor, state: LayerState) -> Tensor:
+        """Self-attention, with no residual."""
         return self.dropout(self._self_attention(x, state)(self.attention_norm(x)))
 
-    def second_half(self, x: Tensor, state: LayerState) -> Tensor:
-        """G of a reversible layer: all that the rest of the layer adds to `x`."""
+    def _second_half(self, x: Tensor, state: LayerState) -> Tensor:
+        """All that the rest of the layer adds to `x`."""
         assert self.feed_forward is not None
         if not self.cross_attention:
             return self.dropout(self.feed_forward(self.feed_forward_norm(x)))
@@ -95,21 +101,28 @@ class Layer(nn.Module):
         return self.dropout(body(norm(x)), x) if self.pre_norm else norm(self.dropout(body(x), x))
 
 
+def run_layer(layer: nn.Module, x: Tensor, state: LayerState) -> Tensor:
+    return layer(x, state)
+
+
 class Stack(nn.Module):
-    def __init__(self, settings: Settings, depth: int, causal: bool, cross: bool = False) -> None:
+    """In training, each layer is called through `run_layer`, which the trainer may compile or checkpoint."""
+
+    def __init__(self, config: ModelConfig, depth: int, causal: bool, cross: bool = False) -> None:
         super().__init__()
-        self.reversible, self.rev_threshold = settings.reversible, settings.rev_threshold
-        self.layers = nn.ModuleList(Layer(settings, causal, cross) for _ in range(depth))
-        self.norm = nn.LayerNorm(settings.d_model) if settings.norm == "pre" and settings.final_norm else nn.Identity()
+        self.reversible, self.rev_threshold = config.reversible, config.rev_threshold
+        self.run_layer, self.scale = run_layer, config.output_scale if causal else 1.0
+        self.layers = nn.ModuleList(Layer(config, causal, cross) for _ in range(depth))
+        self.norm = build_norm(config) if config.norm == "pre" and config.final_norm else nn.Identity()
         first, *others = (layer.attention for layer in self.each_layer())
         for attention in others:
             for name in first.shared:
                 setattr(attention, name, getattr(first, name))
-        if settings.init_std:
+        if config.init_std:
             for name, module in self.named_modules():
                 if isinstance(module, Linear):
                     # Every layer's attention writes into the same residual stream.
-                    nn.init.normal_(module.weight, std=settings.init_std / (depth if name.endswith("output") else 1))
+                    nn.init.normal_(module.weight, std=config.init_std / (depth if name.endswith("output") else 1))
 
     def each_layer(self) -> list[Layer]:
         return [layer for layer in self.layers if isinstance(layer, Layer)]
@@ -117,7 +130,8 @@ class Stack(nn.Module):
     def forward(self, x: Tensor, states: list[LayerState]) -> Tensor:
         """x [batch, length, d_model], and one state for each layer."""
         if self.reversible:
-            return self.norm(run_reversibly(self.each_layer(), x, states, rebuild=x.shape[1] > self.rev_threshold))
-        for layer, state in zip(self.layers, states):
-            x = layer(x, state)
-        return self.norm(x)
+            x = run_reversibly(self.each_layer(), x, states, rebuild=x.shape[1] > self.rev_threshold)
+        else:
+            for layer, state in zip(self.layers, states):
+                x = self.run_layer(layer, x, state) if self.training else layer(x, state)
+        return self.norm(x) if self.scale == 1 else self.norm(x) * self.scale

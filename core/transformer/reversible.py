@@ -6,6 +6,7 @@ The backward pass rebuilds each layer's inputs from its outputs, so activations 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,12 +23,12 @@ def run_reversibly(layers: Sequence[Any], x: Tensor, states: list[LayerState], r
         return _Rebuilt.apply(layers, states, x, states[0].source, *parameters)
     x1 = x2 = x
     for layer, state in zip(layers, states):
-        x1 = x1 + layer.first_half(x2, state)
-        x2 = x2 + layer.second_half(x1, state)
+        x1 = x1 + layer(x2, state, 0)
+        x2 = x2 + layer(x1, state, 1)
     return (x1 + x2) / 2
 
 
-class _Conditions:
+class _CallState:
     """The random and autocast state of one call, for running it again."""
 
     def __init__(self, device: torch.device) -> None:
@@ -58,8 +59,8 @@ class _Rebuilt(torch.autograd.Function):
         ctx.calls, ctx.source, ctx.parameters = [], source, parameters
         changed = other = x
         for layer, state in zip(layers, states):
-            for half in (layer.first_half, layer.second_half):
-                ctx.calls.append((half, state, _Conditions(x.device)))
+            for half in (partial(layer, half=0), partial(layer, half=1)):
+                ctx.calls.append((half, state, _CallState(x.device)))
                 changed, other = other, changed + half(other, state)
         ctx.streams = changed, other  # not saved for backward, where they could be rounded to 16 bits
         return (changed + other) / 2
@@ -72,10 +73,10 @@ class _Rebuilt(torch.autograd.Function):
         read, written = ctx.streams
         del ctx.streams
         grad_read = grad_written = grad / 2
-        for half, state, conditions in reversed(ctx.calls):
+        for half, state, call_state in reversed(ctx.calls):
             read = read.detach().requires_grad_()
-            with conditions.replayed():
-                added = half(read, replace(state, source=source))
+            with call_state.replayed():  # PyTorch's FLOP counter cannot follow a leaf into a module, hence the views
+                added = half(read.view_as(read), state if source is None else replace(state, source=source[:]))
             through, *grads = torch.autograd.grad(
                 added, [read, *leaves], grad_written.to(added.dtype), allow_unused=True
             )

@@ -3,13 +3,14 @@
 import numpy as np
 import torch
 
-from transept.core.data.tokenizers import BLANK, BOS, EOS
-from transept.core.training.task import Batch
+from transept.core.data.tokenizers import Tokenizer
+from transept.core.runtime.ranks import Ranks, share_of
+from transept.core.training.task import Batch, EpochStream, Work
 from transept.mt.data.tokenized import Sentences, Tokenized
 
 
 class BatchPlan:
-    """Which pairs go together. Every epoch has the same number of batches, drawn and ordered anew."""
+    """Which pairs share a batch. Every epoch has the same number of batches, drawn and ordered anew."""
 
     def __init__(self, pairs: Tokenized, batch_size: int, seed: int) -> None:
         self.seed = seed
@@ -46,23 +47,41 @@ class BatchPlan:
         return order[self._borders[batches[index]] : self._borders[batches[index] + 1]]
 
 
-def collate(pairs: Tokenized, rows: np.ndarray, scored: bool = True) -> Batch:
-    """Inputs: the source, its real tokens (None if all are), and the target behind a start marker."""
-    source, target = _padded(pairs.source, rows), _padded(pairs.target, rows)
-    shifted = np.concatenate([np.full((len(rows), 1), BOS), target[:, :-1]], 1)
-    keep, real = source != BLANK, np.flatnonzero(target != BLANK)
-    slots = source.size + target.size
-    padding = slots - int(keep.sum()) - len(real)
-    real = real if scored else real[:0]
-    inputs = (torch.from_numpy(source), None if keep.all() else torch.from_numpy(keep), torch.from_numpy(shifted))
+class PaddedStream(EpochStream):
+    """Training batches with one pair a row, padded to the longest."""
+
+    def __init__(self, pairs: Tokenized, tokenizers: list[Tokenizer], ranks: Ranks, batch_size: int, seed: int) -> None:
+        self.pairs, self.tokenizers, self.ranks = pairs, tokenizers, ranks
+        self.plan = BatchPlan(pairs, batch_size, seed)
+        self.steps_per_epoch, self.largest_batch = len(self.plan), self.plan.largest
+
+    def work(self, epoch: int, index: int, split: int) -> Work:
+        rows = self.plan.shuffled(epoch, index)
+        tokens = int(self.pairs.target.lengths[rows].sum()) + len(rows)
+        ours = rows[share_of(len(rows), self.ranks.rank, self.ranks.size)]
+        if not len(ours):  # a rank with no sentence still takes part in the all-reduce, with a zero gradient
+            return Work([collate(self.pairs, self.tokenizers, rows[:1], scored=False)], tokens)
+        parts = np.array_split(ours, min(split, len(ours)))
+        return Work([collate(self.pairs, self.tokenizers, part) for part in parts], tokens)
+
+
+def collate(pairs: Tokenized, tokenizers: list[Tokenizer], rows: np.ndarray, scored: bool = True) -> Batch:
+    """Inputs: the source, its attention mask (None if nothing is padding), and the target behind a start marker."""
+    source, source_mask = _padded(pairs.source, tokenizers[0], rows)
+    target, target_mask = _padded(pairs.target, tokenizers[1], rows)
+    shifted = np.concatenate([np.full((len(rows), 1), tokenizers[1].bos_id), target[:, :-1]], 1)
+    slots, real = source.size + target.size, np.flatnonzero(target_mask & scored)
+    padding = slots - int(source_mask.sum() + target_mask.sum())
+    mask = None if source_mask.all() else torch.from_numpy(source_mask)
+    inputs = torch.from_numpy(source), mask, torch.from_numpy(shifted)
     return Batch(inputs, torch.from_numpy(real), torch.from_numpy(target.ravel()[real]), slots, padding)
 
 
-def _padded(sentences: Sentences, rows: np.ndarray) -> np.ndarray:
-    """[rows, longest + 1]: each sentence, its end marker, then blanks."""
+def _padded(sentences: Sentences, tokenizer: Tokenizer, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[rows, longest + 1]: each sentence, its end marker, then padding; and the mask of what is not padding."""
     lengths = sentences.lengths[rows, None]
     columns = np.arange(lengths.max() + 1)
     inside = columns < lengths
-    padded = np.where(columns == lengths, EOS, BLANK)
+    padded = np.where(columns == lengths, tokenizer.eos_id, tokenizer.pad_id)
     padded[inside] = sentences.tokens[(sentences.ends[rows, None] - lengths + columns)[inside]]
-    return padded
+    return padded, columns <= lengths

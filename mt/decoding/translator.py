@@ -3,23 +3,24 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from transept.core.attention.kernels import steady_kernels
+from transept.core.attention.kernels import without_cudnn_attention
 from transept.core.checkpoint.format import Checkpoint
 from transept.core.checkpoint.inference import load_model
-from transept.core.data.tokenizers import BLANK, BOS, EOS, UNK, Tokenizer
+from transept.core.data.config import DataConfig
+from transept.core.data.tokenizers import Tokenizer
 from transept.core.data.words import split_sentences
 from transept.core.errors import UserError
 from transept.core.runtime.machine import out_of_memory_says
-from transept.core.settings import Settings
 from transept.mt.data.pairs import clean_text
-from transept.mt.decoding.search import Rules, beam_search, greedy
+from transept.mt.decoding.engine import EagerDecoder, Engine
+from transept.mt.decoding.search import Constraints, beam_search, greedy
 from transept.mt.model import Transformer, build_model
 
 MAX_LINE_CHARACTERS = 200_000
@@ -55,9 +56,10 @@ class _Segment:
 
 class Translator:
     def __init__(
-        self, model: Transformer, tokenizers: list[Tokenizer], settings: Settings, description: str = "fp32"
+        self, model: Transformer, tokenizers: list[Tokenizer], settings: DataConfig, description: str = "fp32"
     ) -> None:
         self.model, self.settings, self.description = model, settings, description
+        self.engine: Engine = partial(EagerDecoder, model)
         self.source_tokenizer, self.target_tokenizer = tokenizers
         self.device = next(model.parameters()).device
 
@@ -74,7 +76,7 @@ class Translator:
         """Open a checkpoint or a run's folder. `mode` is full, half, int8 or custom; by default, as trained."""
         checkpoint = Checkpoint.load(path, "mt")
         model, description = load_model(checkpoint, build_model, mode, device, weight_bits, activation_bits)
-        return cls(model, checkpoint.tokenizers, checkpoint.settings, description)
+        return cls(model, checkpoint.tokenizers, checkpoint.settings.select(DataConfig), description)
 
     def translate(
         self,
@@ -118,13 +120,14 @@ class Translator:
             if max(map(len, pair)) > self.settings.max_length:
                 raise LineError(number, f"is over the model's {self.settings.max_length} tokens. Split it to score it.")
         scores = [(0.0, 0)] * len(lefts)
-        for group, source, keep in self._batches(
+        for group, source, source_mask in self._batches(
             [_Segment(i, *pair) for i, pair in enumerate(zip(lefts, rights))], batch_size, 1
         ):
-            target = self._tensor([[BOS, *segment.prefix, EOS] for segment in group])
-            real = target[:, 1:] != BLANK
-            with steady_kernels():
-                losses, _ = self.model.output.score(self.model(source, keep, target[:, :-1])[real], target[:, 1:][real])
+            tokenizer = self.target_tokenizer
+            target = self._padded([[tokenizer.bos_id, *segment.prefix, tokenizer.eos_id] for segment in group])
+            real, inputs = target[:, 1:] >= 0, target[:, :-1].clamp(min=0)
+            with without_cudnn_attention():
+                losses, _ = self.model.output.score(self.model(source, source_mask, inputs)[real], target[:, 1:][real])
             for segment, own in zip(group, losses.split(real.sum(1).tolist())):
                 scores[segment.line] = (-float(own.sum()), len(own))
         return scores
@@ -144,13 +147,13 @@ class Translator:
         texts = _lines(lines)
         segments = list(self._segments(texts, [""] * len(texts) if prefixes is None else _lines(prefixes)))
         found: dict[int, list[tuple[float, list[int]]]] = {}
-        with steady_kernels(), out_of_memory_says("Lower -batchSize or -beam, or use -mode int8."):
-            for group, source, keep in self._batches(segments, batch_size, beam):
-                rules = self._rules(group)
+        with without_cudnn_attention(), out_of_memory_says("Lower -batchSize or -beam, or use -mode int8."):
+            for group, source, source_mask in self._batches(segments, batch_size, beam):
+                constraints = self._constraints(group)
                 if beam > 1 or scored:
-                    results = beam_search(self.model, source, keep, rules, beam, penalty)
+                    results = beam_search(self.engine, source, source_mask, constraints, beam, penalty)
                 else:
-                    results = [[(0.0, tokens)] for tokens in greedy(self.model, source, keep, rules)]
+                    results = [[(0.0, tokens)] for tokens in greedy(self.engine, source, source_mask, constraints)]
                 found |= {id(segment): result for segment, result in zip(group, results)}
         hypotheses = [[Hypothesis("", 0.0)] for _ in texts]
         for line, parts in itertools.groupby(segments, lambda segment: segment.line):
@@ -194,19 +197,20 @@ class Translator:
             group = list(alike)
             count = -(-len(group) // max(1, tokens // (length * beam)))
             for part in (group[len(group) * i // count : len(group) * (i + 1) // count] for i in range(count)):
-                source = self._tensor([[*segment.tokens, EOS] for segment in part], length)
-                yield part, source, source != BLANK
+                source = self._padded([[*segment.tokens, self.source_tokenizer.eos_id] for segment in part], length)
+                yield part, source.where(source >= 0, self.source_tokenizer.pad_id), source >= 0
 
-    def _tensor(self, rows: list[list[int]], length: int = 0) -> Tensor:
+    def _padded(self, rows: list[list[int]], length: int = 0) -> Tensor:
         length = length or max(map(len, rows))
-        return torch.tensor([row + [BLANK] * (length - len(row)) for row in rows], dtype=torch.long, device=self.device)
+        return torch.tensor([row + [-1] * (length - len(row)) for row in rows], dtype=torch.long, device=self.device)
 
-    def _rules(self, group: list[_Segment]) -> Rules:
+    def _constraints(self, group: list[_Segment]) -> Constraints:
         limits = [min(2 * len(s.tokens) + 10 + len(s.prefix), self.settings.max_length) for s in group]
+        tokenizer, prefixes = self.target_tokenizer, self._padded([segment.prefix for segment in group])
         # A tokenizer that can spell anything never needs its unknown token.
-        banned = [BLANK, BOS] + [UNK] * (self.target_tokenizer.kind in ("subword", "byte"))
+        banned = [tokenizer.pad_id, tokenizer.bos_id] + [tokenizer.unk_id] * (tokenizer.kind in ("subword", "byte"))
         limit_tensor, banned_tensor = (torch.tensor(values, device=self.device) for values in (limits, banned))
-        return Rules(limit_tensor, self._tensor([segment.prefix for segment in group]), self._silent, banned_tensor)
+        return Constraints(limit_tensor, prefixes, self._silent, banned_tensor, tokenizer.bos_id, tokenizer.eos_id)
 
     @cached_property
     def _silent(self) -> Tensor:

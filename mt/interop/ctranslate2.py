@@ -20,6 +20,7 @@ from transept.core.quantization.scheme import Scheme, largest
 from transept.core.runtime.log import log
 from transept.core.settings import Settings
 from transept.core.settings.model import ROTARY
+from transept.core.transformer.config import ModelConfig
 from transept.core.transformer.layers import Layer
 from transept.mt.model import Transformer, build_model
 
@@ -148,7 +149,7 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
     ):
         # Always our own table: CTranslate2's sinusoids start elsewhere and have other wavelengths.
         table = (
-            embeddings.positions(0, s.max_positions)
+            embeddings.positions(torch.arange(s.max_positions))
             if embeddings.positions
             else torch.zeros(s.max_positions, s.d_model)
         )
@@ -195,7 +196,8 @@ def _fill_idle_layer(theirs: Any, s: Settings, fill: Callable[[Any, Any], None])
     if cross:
         theirs.attention = MultiHeadAttentionSpec(head_dim=1)
     with Unfilled():
-        ours = Layer(replace(s, d_head=1, d_ff=s.heads, positions="none", local_init=False), causal=cross, cross=cross)
+        narrow = replace(s, d_head=1, d_ff=s.heads, positions="none", local_init=False)
+        ours = Layer(ModelConfig.of(narrow), causal=cross, cross=cross)
     for weight in ours.requires_grad_(False).parameters():
         weight.zero_()
     _fill_layer(theirs, ours, fill)

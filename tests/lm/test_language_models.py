@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import BACKENDS, CPU, MICRO, assert_same_weights, jitter, metrics, settings_for
+from helpers import BACKENDS, CPU, MICRO, assert_same_weights, config_for, jitter, metrics
 
 from transept import lm
 from transept.core.data.tokenizers import EOS, ByteTokenizer
@@ -19,7 +19,7 @@ from transept.lm.model import Decoder
 from transept.lm.sample import sample_text
 from transept.lm.sampling import Continuation, Sampler
 from transept.lm.streams import Stream, decode_text, text_tokenizer, tokenize
-from transept.lm.windows import WindowPlan, covering_batches
+from transept.lm.windows import WindowConfig, WindowStream, covering_batches
 
 
 def counting(length):
@@ -84,8 +84,8 @@ def test_evaluation_scores_every_token_exactly_once(seed):
 @pytest.mark.parametrize("lanes", [True, False])
 @pytest.mark.parametrize("length", [10, 19, 20, 333])
 def test_training_windows_stay_inside_and_never_overlap(lanes, length):
-    plan = WindowPlan(counting(length), load_settings(context=10, batch_size=40), lanes)
-    epochs = [np.stack([plan.starts(epoch, index) for index in range(len(plan))], 1) for epoch in range(6)]
+    plan = WindowStream(counting(length), WindowConfig(10, 0, 0, 40, 1), Ranks(CPU), lanes)
+    epochs = [np.stack([plan.starts(epoch, index) for index in range(plan.steps_per_epoch)], 1) for epoch in range(6)]
     for starts in epochs:
         assert starts.min() >= 0 and starts.max() + 10 <= length and (np.diff(np.sort(starts.ravel())) >= 10).all()
         assert not lanes or (np.diff(starts) == 10).all()
@@ -175,7 +175,7 @@ def test_sampling_draws_from_the_right_distribution(sampler, expected):
 @pytest.mark.parametrize("name", ["adaptive", "dense"])
 @torch.no_grad()
 def test_generation_goes_on_past_the_window(name):
-    s = settings_for(task="lm", context=8, positions="learned" if name == "dense" else "none", **BACKENDS[name])
+    s = config_for(task="lm", context=8, positions="learned" if name == "dense" else "none", **BACKENDS[name])
     model, tokens = jitter(Decoder(s, 30)).double().eval(), torch.randint(30, (50,)).tolist()
     text = Continuation(model, 8, sliding=name != "dense")
     for token in tokens:

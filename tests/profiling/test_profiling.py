@@ -15,10 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from transept import lm
-from transept.mt.task import TranslationTask
+from transept.mt.data.batching import PaddedStream
 from transept.profiling import nsys
 from transept.profiling.errors import TraceError
-from transept.profiling.flops import FlopCounter
+from transept.profiling.flops import flop_counter
 from transept.profiling.memory import MemoryTracker
 from transept.profiling.ranges import PHASES, group_name
 from transept.profiling.reports import as_html, as_text, open_report
@@ -77,8 +77,8 @@ def test_a_language_model_and_an_ordinary_run_have_reports_too(translation_run):
 
 
 def test_a_slowdown_planted_in_data_loading_is_the_top_finding(train_copy, monkeypatch):
-    load = TranslationTask.load
-    monkeypatch.setattr(TranslationTask, "load", lambda *arguments: time.sleep(0.1) or load(*arguments))
+    load = PaddedStream.work
+    monkeypatch.setattr(PaddedStream, "work", lambda *arguments: time.sleep(0.1) or load(*arguments))
     report = open_report(train_copy(profile=4, profile_warmup=1).folder)
     assert report["findings"][0]["finding"].startswith("Data loading")
     assert sum(report["phases"].values()) > 0.95 * report["stepSeconds"]
@@ -102,12 +102,12 @@ def test_the_memory_curve_of_known_sizes(device):
 def test_the_flop_count_agrees_with_pytorchs(dropout, device):
     pairs = [("a b " * 40, "A B " * 50)] * 4  # long enough for the fused kernel
     stepper = stepper_for(device, pairs, dropout=dropout, batch_size=512)
-    with FlopCounter() as ours:
+    with flop_counter() as ours:
         stepper.step(0, 0.0)
     stepper.precision.kernels = lambda: sdpa_kernel(SDPBackend.MATH)
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), FlopCounterMode(display=False) as theirs:
         stepper.step(0, 0.0)
-    assert ours.flops == pytest.approx(theirs.get_total_flops(), rel=0.05)
+    assert ours.get_total_flops() == pytest.approx(theirs.get_total_flops(), rel=0.05)
 
 
 def write_trace(ranges, kernels=()):

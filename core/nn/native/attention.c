@@ -7,7 +7,7 @@ typedef struct {
     int64_t threads, batch, heads, width, queries, keys, causal;
     int64_t q_stride, kv_stride, dropout_stride;  // floats from one row to the next
     const float *q, *k, *v;                       // [batch * length, heads * width], within wider rows
-    const uint8_t *keep;                          // [batch, keys], or null
+    const uint8_t *attention_mask;                // [batch, keys], or null
     const float *sin, *cos;                       // rotary positions, [length, width]; or null
     const float *dropout;                         // [batch * heads * keys, queries], or null
 } Problem;
@@ -35,9 +35,9 @@ static void product(float *out, int64_t out_stride, Matrix a, const float *b, in
     }
 }
 
-// Copies a head's rows, turned by their positions: forwards with a direction of 1, and back with -1.
-static void turn(const Problem *p, float *out, int64_t out_stride, const float *in, int64_t in_stride, int64_t rows,
-                 float direction) {
+// Copies a head's rows, rotated by their positions: forwards with a direction of 1, and back with -1.
+static void rotate(const Problem *p, float *out, int64_t out_stride, const float *in, int64_t in_stride, int64_t rows,
+                   float direction) {
     int64_t half = p->width / 2;
     for (int64_t i = 0; i < rows; i++, out += out_stride, in += in_stride) {
         if (!p->sin) {
@@ -70,8 +70,8 @@ static void dots(const Problem *p, float *out, const float *a, int64_t a_stride,
     product(out, padded, (Matrix){a, a_stride, 1}, transposed, padded, p->keys, p->width, padded);
 }
 
-// The softmax's weights [keys, padded queries], from a head's turned queries and keys.
-static void weigh(const Problem *p, int64_t sequence, float *weights, const float *q, const float *k) {
+// The softmax's weights [keys, padded queries], from a head's rotated queries and keys.
+static void attention_weights(const Problem *p, int64_t sequence, float *weights, const float *q, const float *k) {
     int64_t padded = padded_queries(p);
     float scale = 1 / sqrtf(p->width);
     dots(p, weights, k, p->width, q, p->width);
@@ -79,7 +79,8 @@ static void weigh(const Problem *p, int64_t sequence, float *weights, const floa
         float *column = weights + query;
         Floats top = all(-INFINITY), sum = {0};
         for (int32_t key = 0; key < p->keys; key++) {
-            int32_t first_to_see = p->keep && !p->keep[sequence * p->keys + key] ? padded : p->causal ? key : 0;
+            int padding = p->attention_mask && !p->attention_mask[sequence * p->keys + key];
+            int32_t first_to_see = padding ? padded : p->causal ? key : 0;
             Floats score = AT(column + key * padded) * scale;
             AT(column + key * padded) = score = where(lane_numbers() + query >= first_to_see, score, all(-INFINITY));
             top = larger(top, score);
@@ -117,11 +118,11 @@ void attention(const Problem *p, float *out) {
     for (int64_t task = 0; task < p->batch * p->heads; task++) {
         int64_t at_q = offset(p, task, p->queries, p->q_stride), at_kv = offset(p, task, p->keys, p->kv_stride);
         float q[p->queries * width] ALIGNED, k[p->keys * width] ALIGNED, weights[p->keys * padded] ALIGNED;
-        turn(p, q, width, p->q + at_q, p->q_stride, p->queries, 1);
-        turn(p, k, width, p->k + at_kv, p->kv_stride, p->keys, 1);
+        rotate(p, q, width, p->q + at_q, p->q_stride, p->queries, 1);
+        rotate(p, k, width, p->k + at_kv, p->kv_stride, p->keys, 1);
         prefetch(p, p->v + at_kv, p->kv_stride, p->keys);
         prefetch(p, out + offset(p, task, p->queries, inner), inner, p->queries);
-        weigh(p, task / p->heads, weights, q, k);
+        attention_weights(p, task / p->heads, weights, q, k);
         drop(p, task, weights);
         product(out + offset(p, task, p->queries, inner), inner, (Matrix){weights, 1, padded}, p->v + at_kv,
                 p->kv_stride, p->queries, p->keys, width);
@@ -147,12 +148,12 @@ void attention_backward(const Problem *p, const float *grad_out, float *grad_q, 
         int64_t at_q = offset(p, task, p->queries, p->q_stride), at_kv = offset(p, task, p->keys, p->kv_stride);
         const float *grad = grad_out + offset(p, task, p->queries, inner);
         float q[p->queries * width] ALIGNED, k[p->keys * width] ALIGNED, weights[p->keys * padded] ALIGNED;
-        float grad_scores[p->keys * padded] ALIGNED, turned[(p->queries + p->keys) * width] ALIGNED;
-        turn(p, q, width, p->q + at_q, p->q_stride, p->queries, 1);
-        turn(p, k, width, p->k + at_kv, p->kv_stride, p->keys, 1);
+        float grad_scores[p->keys * padded] ALIGNED, rotated[(p->queries + p->keys) * width] ALIGNED;
+        rotate(p, q, width, p->q + at_q, p->q_stride, p->queries, 1);
+        rotate(p, k, width, p->k + at_kv, p->kv_stride, p->keys, 1);
         prefetch(p, p->v + at_kv, p->kv_stride, p->keys);
         prefetch(p, grad, inner, p->queries);
-        weigh(p, task / p->heads, weights, q, k);
+        attention_weights(p, task / p->heads, weights, q, k);
         prefetch(p, grad_v + at_kv, p->kv_stride, p->keys);
         dots(p, grad_scores, p->v + at_kv, p->kv_stride, grad, inner);
         prefetch(p, grad_q + at_q, p->q_stride, p->queries);
@@ -161,9 +162,9 @@ void attention_backward(const Problem *p, const float *grad_out, float *grad_q, 
         through_softmax(p, grad_scores, weights);
         drop(p, task, weights);
         product(grad_v + at_kv, p->kv_stride, (Matrix){weights, padded, 1}, grad, inner, p->keys, p->queries, width);
-        product(turned, width, (Matrix){grad_scores, 1, padded}, k, width, p->queries, p->keys, width);
-        turn(p, grad_q + at_q, p->q_stride, turned, width, p->queries, -1);
-        product(turned, width, (Matrix){grad_scores, padded, 1}, q, width, p->keys, p->queries, width);
-        turn(p, grad_k + at_kv, p->kv_stride, turned, width, p->keys, -1);
+        product(rotated, width, (Matrix){grad_scores, 1, padded}, k, width, p->queries, p->keys, width);
+        rotate(p, grad_q + at_q, p->q_stride, rotated, width, p->queries, -1);
+        product(rotated, width, (Matrix){grad_scores, padded, 1}, q, width, p->keys, p->queries, width);
+        rotate(p, grad_k + at_kv, p->kv_stride, rotated, width, p->keys, -1);
     }
 }

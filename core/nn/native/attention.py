@@ -10,7 +10,6 @@ from torch import Tensor
 
 from transept.core.nn.dropout import pooled_mask
 from transept.core.nn.native.library import call, runs_natively
-from transept.profiling.flops import count_flops
 
 LONGEST = 128  # tokens, and also a head's width: the kernel keeps a head on its stack
 
@@ -26,26 +25,27 @@ def suits(x: Tensor, source: Tensor, heads: int, d_head: int) -> bool:
 class _Options:
     heads: int
     causal: bool
-    keep: Tensor | None
-    waves: tuple[Tensor, Tensor] | None
+    attention_mask: Tensor | None
+    rotary: tuple[Tensor, Tensor] | None
     dropout: Tensor | None
 
 
 def short_attention(
     projections: list[Tensor],
     heads: int,
-    keep: Tensor | None,
+    attention_mask: Tensor | None,
     p: float,
     causal: bool = False,
-    waves: tuple[Tensor, Tensor] | None = None,
+    rotary: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """[batch, queries, inner], from [batch, length, 3 · inner], or from queries and [batch, keys, 2 · inner].
 
-    `keep` is [batch, keys], `p` the dropout, and `waves` what `Rotary.tables` gives.
+    `attention_mask` is [batch, keys], `p` the dropout, and `rotary` what `Rotary.tables` gives.
     """
     (batch, queries, _), keys = projections[0].shape, projections[-1].shape[1]
     dropout = pooled_mask(batch * heads * keys, queries, p, torch.float32) if p else None
-    options = _Options(heads, causal, None if keep is None else keep.expand(batch, keys).contiguous(), waves, dropout)
+    mask = None if attention_mask is None else attention_mask.expand(batch, keys).contiguous()
+    options = _Options(heads, causal, mask, rotary, dropout)
     return _ShortAttention.apply(options, *(x.float().contiguous() for x in projections))
 
 
@@ -56,7 +56,6 @@ class _ShortAttention(torch.autograd.Function):
         ctx.save_for_backward(*projections)
         problem, output = _describe(options, projections), projections[0].new_empty(_split(projections)[0].shape)
         call("attention", problem, output)
-        count_flops(4 * output.numel() * problem.keys)
         return output
 
     @staticmethod
@@ -64,7 +63,6 @@ class _ShortAttention(torch.autograd.Function):
         projections = [x.contiguous() for x in ctx.saved_tensors]
         problem, grads = _describe(ctx.options, projections), [torch.empty_like(x) for x in projections]
         call("attention_backward", problem, grad.contiguous(), *_split(grads))
-        count_flops(8 * grad.numel() * problem.keys)
         return None, *grads
 
 
@@ -76,7 +74,7 @@ class _Problem(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("threads", "batch", "heads", "width", "queries", "keys", "causal")),
         *((name, ctypes.c_int64) for name in ("q_stride", "kv_stride", "dropout_stride")),
-        *((name, ctypes.c_void_p) for name in ("q", "k", "v", "keep", "sin", "cos", "dropout")),
+        *((name, ctypes.c_void_p) for name in ("q", "k", "v", "attention_mask", "sin", "cos", "dropout")),
     )
 
 
@@ -85,6 +83,6 @@ def _describe(o: _Options, projections: Sequence[Tensor]) -> _Problem:
     batch, queries, inner = q.shape
     sizes = torch.get_num_threads(), batch, o.heads, inner // o.heads, queries, k.shape[1], o.causal
     strides = projections[0].shape[2], projections[-1].shape[2], 0 if o.dropout is None else o.dropout.stride(0)
-    tensors = q, k, v, o.keep, *(o.waves or (None, None)), o.dropout
+    tensors = q, k, v, o.attention_mask, *(o.rotary or (None, None)), o.dropout
     addresses = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
     return _Problem(*sizes, *strides, *addresses)

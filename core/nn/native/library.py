@@ -6,6 +6,8 @@ import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from transept.core.runtime.log import log
 
 _FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-mavx2", "-mfma"]
 _FLAGS_FOR = {"AVX2": [], "AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]}
+_paused: list[None] = []
 
 
 @functools.cache
@@ -47,9 +50,19 @@ def build(capability: str) -> ctypes.CDLL:
     return ctypes.CDLL(str(cached_folder(key, run_compiler) / "kernels.so"))
 
 
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Runs the plain PyTorch paths, for a tool that must see every operator."""
+    _paused.append(None)
+    try:
+        yield
+    finally:
+        _paused.pop()
+
+
 def runs_natively(x: Tensor) -> bool:
     """Whether the kernels can take `x`. Under torch.compile, the compiler fuses the plain path itself."""
-    return not torch.compiler.is_compiling() and x.is_cpu and x.dtype == torch.float32 and library() is not None
+    return not (torch.compiler.is_compiling() or _paused) and x.is_cpu and x.dtype == torch.float32 and bool(library())
 
 
 def call(name: str, *arguments: Any) -> None:

@@ -3,20 +3,22 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import BACKENDS, jitter, settings_for
+from helpers import BACKENDS, attention_for, jitter, settings_for
 from oracles import attention_oracle, sinusoid
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from transept.core.attention import Attention, LayerState, attention_backend, register_attention
-from transept.core.attention.kernels import attend, partial_attention
+from transept.core.attention import Attention, LayerState, register_attention
+from transept.core.attention.kernels import SHORT, attend, partial_attention
 from transept.core.attention.layouts import Pattern
 from transept.core.errors import UserError
-from transept.core.nn.embeddings import Embeddings
+from transept.core.transformer.config import ModelConfig
+from transept.core.transformer.inputs import build_embeddings
 
 
 def build(causal, **values):
     s = settings_for(**values)
-    return s, jitter(attention_backend(s)(s, causal)).double()
+    return s, jitter(attention_for(causal, **values)).double()
 
 
 def assert_matches_oracle(s, module, lengths, device="cpu", earlier=0, **oracle):
@@ -68,10 +70,10 @@ def test_a_users_layout_and_fine_mask_for_each_head(causal, device):
 
 @pytest.mark.parametrize(("causal", "offsets"), [(True, [-1, -1, -2, -2, -3]), (False, [-1, 1, -2, 2, -3])])
 def test_local_init_aims_each_head_at_a_neighbour(causal, offsets):
-    s = settings_for(positions="hybrid", local_init=True, heads=5, d_head=16)
-    module, x = attention_backend(s)(s, causal), torch.zeros(1, 20, s.d_model)
+    module = attention_for(causal, positions="hybrid", local_init=True, heads=5, d_head=16)
+    x = torch.zeros(1, 20, 16)
     q, k, v = module.project(x, None, LayerState())
-    q, k = module.rotary(q, k, 0)
+    q, k = module.rotary(q, k, torch.arange(20)[None])
     assert ((q @ k.mT)[0, :, 10].argmax(-1) - 10).tolist() == offsets
     assert not v.any()
 
@@ -79,8 +81,9 @@ def test_local_init_aims_each_head_at_a_neighbour(causal, offsets):
 def test_hybrid_positions_are_rotary_with_low_sinusoids():
     s, module = build(False, positions="hybrid", max_positions=4)
     assert_matches_oracle(s, module, [9, 3])
-    for length in (3, 9):  # within the table, and past it
-        added = Embeddings(torch.nn.Embedding.from_pretrained(torch.zeros(1, 16)), s)(torch.zeros(1, length).long())
+    zeros = torch.nn.Embedding.from_pretrained(torch.zeros(1, 16))
+    for length in (3, 9):  # within -maxPositions, and past it
+        added = build_embeddings(zeros, ModelConfig.of(s))(torch.zeros(1, length).long())
         torch.testing.assert_close(2 * added[0], torch.tensor([sinusoid(p, 16) for p in range(length)]))
 
 
@@ -158,13 +161,23 @@ def test_partial_attention_has_the_right_gradient_under_dropout():
 @pytest.mark.parametrize("name", BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_masks_do_not_overflow_in_16_bits(name, dtype, device):
-    s, module = build(False, **BACKENDS[name])
-    module, x = module.float().to(device), torch.randn(2, 19, s.d_model, device=device, requires_grad=True)
-    keep = torch.arange(19, device=device) < torch.tensor([[19], [2]], device=device)
+    class Softmaxes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "softmax" in function.__name__ or "scaled_dot_product" in function.__name__:
+                dtypes.add(args[0].dtype)
+            return function(*args, **kwargs or {})
+
+    length, dtypes = SHORT + 6, set()  # on a CPU, shorter attention is done in fp32
+    s, module = build(
+        False, max_length=length, **BACKENDS[name] | ({"window": 72} if name in ("local", "fixed") else {})
+    )
+    module, x = module.float().to(device), torch.randn(2, length, s.d_model, device=device, requires_grad=True)
+    keep = torch.arange(length, device=device) < torch.tensor([[length], [2]], device=device)
     state = LayerState(keep=keep)
     exact = module(x, state)
-    with torch.autocast(device.type, dtype):
+    with torch.autocast(device.type, dtype), Softmaxes():
         rounded = module(x, state)
+    assert dtype in dtypes or device.type == "cuda"  # where autocast widens a softmax's input
     rounded.float().square().mean().backward()
     torch.testing.assert_close(rounded.float()[keep], exact[keep], rtol=0.1, atol=0.15)
     assert all(p.grad.isfinite().all() for p in (x, *module.parameters()))
@@ -176,6 +189,7 @@ def test_a_registered_backend_trains_and_translates(train_copy):
     class Sharpened(Attention):
         def __init__(self, settings, causal):
             super().__init__(settings, causal)
+            assert (settings.task, settings.max_length) == ("mt", 256)  # it is given all the settings
             self.factor = float(dict(option.split("=") for option in settings.attention_options)["factor"])
 
         def attend(self, q, k, v, state):

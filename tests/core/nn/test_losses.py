@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from helpers import jitter, settings_for
+from helpers import config_for, jitter
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -55,7 +55,7 @@ def test_the_full_logits_never_exist():
     "options", [{}, {"div_val": 2}, {"div_val": 2, "tie_projections": False, "tie_embeddings": False}]
 )
 def test_adaptive_softmax_is_pytorchs(options, device):
-    model = jitter(Decoder(settings_for(task="lm", cutoffs=(5, 12), **options), 30)).to(device, torch.float64)
+    model = jitter(Decoder(config_for(task="lm", cutoffs=(5, 12), **options), 30)).to(device, torch.float64)
     ours, hidden = model.output, torch.randn(40, 16, dtype=torch.float64, device=device, requires_grad=True)
     theirs = torch.nn.AdaptiveLogSoftmaxWithLoss(16, 30, [5, 12])
     theirs.head = ours.words[0]
@@ -82,7 +82,7 @@ def test_adaptive_softmax_is_pytorchs(options, device):
 
 
 def test_sampled_softmax_follows_its_formula():
-    output = jitter(Decoder(settings_for(task="lm", sampled_softmax=100_000), 20)).double().output
+    output = jitter(Decoder(config_for(task="lm", sampled_softmax=100_000), 20)).double().output
     probabilities = [math.log((c + 2) / (c + 1)) / math.log(21) for c in range(20)]
     assert (output.draw(torch.device("cpu")).bincount() / 100_000).tolist() == pytest.approx(probabilities, abs=0.005)
     hidden, targets, drawn = torch.randn(2, 16, dtype=torch.float64), [3, 7], [0, 3, 0, 11]

@@ -7,16 +7,16 @@ import shutil
 
 import pytest
 import torch
-from helpers import jitter, settings_for, stepper_for
+from helpers import config_for, jitter, settings_for, stepper_for
 from torch.nn.functional import cross_entropy
 
+from transept.core.attention.config import AttentionConfig
 from transept.core.attention.dense import CrossAttention, DenseAttention
 from transept.core.attention.state import LayerState
 from transept.core.nn.linear import Linear
 from transept.core.nn.loss import projected_cross_entropy
 from transept.core.nn.native import library
 from transept.core.transformer.layers import FeedForward
-from transept.profiling.flops import FlopCounter
 
 USABLE = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
 pytestmark = pytest.mark.skipif(
@@ -63,12 +63,12 @@ def keep_for(lengths):
     ("positions", "d_head", "dropout"), [("none", 16, 0.3), ("rotary", 48, 0.0), ("rotary", 128, 0.1)]
 )
 def test_self_attention(called, lengths, causal, positions, d_head, dropout):
-    s = settings_for(positions=positions, d_head=d_head, attention_dropout=dropout)
+    s = settings_for(positions=positions, d_head=d_head, attention_dropout=dropout, max_length=128)
     state, x = (
         LayerState(keep=None if causal else keep_for(lengths)),
         torch.randn(len(lengths), max(lengths), s.d_model),
     )
-    assert_same_in_float64(jitter(DenseAttention(s, causal)), lambda module, x: module(x, state), x)
+    assert_same_in_float64(jitter(DenseAttention(AttentionConfig.of(s), causal)), lambda module, x: module(x, state), x)
     assert called == {"attention", "attention_backward"}
 
 
@@ -81,24 +81,26 @@ def test_cross_attention(called, queries, lengths, dropout):
     def run(module, x, source):
         return module(x, LayerState(source=source, source_keep=keep_for(lengths)))
 
-    assert_same_in_float64(jitter(CrossAttention(s)), run, x, source)
+    assert_same_in_float64(jitter(CrossAttention(AttentionConfig.of(s))), run, x, source)
     assert called == {"attention", "attention_backward"}
 
 
 @pytest.mark.parametrize(("length", "d_head", "training"), [(129, 16, True), (5, 24, True), (5, 16, False)])
 def test_other_attention_stays_plain(called, length, d_head, training):
     s = settings_for(d_head=d_head)
-    output = DenseAttention(s, True).train(training)(torch.randn(2, length, s.d_model), LayerState())
+    output = DenseAttention(AttentionConfig.of(s), True).train(training)(
+        torch.randn(2, length, s.d_model), LayerState()
+    )
     assert output.isfinite().all() and not called
 
 
-def test_the_profiler_counts_the_fused_products(called):
-    s, flops = settings_for(d_head=16), []
-    for dtype in (torch.float32, torch.float64):
-        with FlopCounter() as counter:
-            DenseAttention(s, False).to(dtype)(torch.randn(3, 7, s.d_model, dtype=dtype), LayerState()).sum().backward()
-        flops.append(counter.flops)
-    assert called and flops[0] == flops[1]
+def test_a_tool_can_ask_for_the_plain_kernels(called):
+    module, x = DenseAttention(config_for(d_head=16).attention, False), torch.randn(3, 7, 16)
+    with library.plain_kernels():
+        module(x, LayerState())
+    assert not called
+    module(x, LayerState())
+    assert called
 
 
 @pytest.mark.parametrize(("rows", "words"), [(1, 1), (2, 7), (40, 16), (600, 1003)])
@@ -118,7 +120,7 @@ def test_the_loss(called, rows, words, smoothing, bias, spread):
 @pytest.mark.parametrize("shape", [(1, 1), (3, 7), (300, 300)], ids=str)
 def test_relu_with_dropout(called, shape):
     """In the largest, the mask's rows overlap."""
-    s = settings_for(d_ff=37, activation_dropout=0.3)
+    s = config_for(d_ff=37, activation_dropout=0.3)
     module = FeedForward(s)
     module.expand.weight.data = module.expand.weight.mul(64).round()  # exact sums, so both cut off the same
     assert_same_in_float64(module, lambda module, x: module(x), torch.randn(*shape, s.d_model).round())
@@ -129,7 +131,7 @@ def test_relu_with_dropout(called, shape):
 def test_values_that_are_not_finite_reach_the_gradient(called, bad):
     """The trainer skips a step by its gradient's norm, so a kernel must not hide them."""
     s, projection = settings_for(d_head=16), Linear(4, 40)
-    attention = DenseAttention(s, True)
+    attention = DenseAttention(AttentionConfig.of(s), True)
     projection.bias.data[3] = attention.query_key_value.bias.data[0] = bad
     projected_cross_entropy(projection, torch.randn(5, 4), torch.zeros(5, dtype=torch.long)).backward()
     attention(torch.randn(1, 5, s.d_model), LayerState()).sum().backward()

@@ -5,16 +5,16 @@ import pytest
 import torch
 from helpers import metrics, settings_for, stepper_for
 
+from transept.core.optim.loss_scale import LossScale
 from transept.core.optim.schedules import Schedule
 from transept.core.optim.update_rules import ClippedAdagrad, Muon, NarrowAdam, orthogonalize
 from transept.core.settings.defaults import with_schedule
-from transept.core.training.precision import LossScale
 
 
 def rates(steps, **values):
     s = with_schedule(settings_for(max_steps=steps, **values), 100)
-    schedule = Schedule(s, steps)
-    return s, [s.lr * schedule.share(step) for step in range(1, steps + 1)]
+    schedule = Schedule(s, steps, False)
+    return s, [s.lr * schedule.lr_scale(step) for step in range(1, steps + 1)]
 
 
 def noam(factor, warmup, steps):
@@ -33,8 +33,8 @@ def test_a_short_run_shortens_the_warm_up_and_keeps_the_peak():
 
 
 def test_the_clock_shortens_the_warm_up_and_drives_the_decay():
-    schedule = Schedule(with_schedule(settings_for(max_minutes=1, schedule="linear"), 100), 0)
-    shares = [schedule.share(step, step / 400) for step in range(1, 401)]
+    schedule = Schedule(with_schedule(settings_for(max_minutes=1, schedule="linear"), 100), 0, True)
+    shares = [schedule.lr_scale(step, step / 400) for step in range(1, 401)]
     assert shares.index(max(shares)) + 1 == pytest.approx(100, abs=1)
     assert max(shares) == 1 and shares[-1] < 0.01
 
@@ -55,12 +55,12 @@ def test_the_cool_down_and_the_plateau():
         [1, *(t / 10 for t in range(10, 0, -1))]
     )
     schedule, shares = (
-        Schedule(settings_for(schedule="plateau", warmup=0, lr=1, min_lr=0.2, plateau_patience=1), 100),
+        Schedule(settings_for(schedule="plateau", warmup=0, lr=1, min_lr=0.2, plateau_patience=1), 100, False),
         [],
     )
     for loss in (3, 2, 2, 2, 1, 5, 5, 5, 5):
         schedule.observe(loss)
-        shares.append(schedule.share(5))
+        shares.append(schedule.lr_scale(5))
     assert shares == [1, 1, 1, 0.5, 0.5, 0.5, 0.25, 0.25, 0.2]
 
 

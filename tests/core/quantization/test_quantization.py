@@ -10,10 +10,10 @@ from helpers import (
     BACKENDS,
     FAMILIES,
     MICRO,
+    config_for,
     copy_pairs,
     jitter,
     saved,
-    settings_for,
     stepper_for,
     transept,
     write_corpus,
@@ -72,7 +72,7 @@ def test_a_layer_trains_and_deploys_the_same_formula(scheme, device):
 
 
 def test_every_linear_and_embedding_is_quantized_and_ties_hold():
-    model = Transformer(settings_for(), 30, 30)
+    model = Transformer(config_for(), 30, 30)
     before = dict(model.named_parameters())
     make_quantization_aware(model, Scheme(), 0, Ranks(torch.device("cpu")))
     assert not any(type(module) in (Linear, torch.nn.Embedding) for module in model.modules())

@@ -9,6 +9,7 @@ from helpers import COMMAND, assert_same_weights, copy_pairs
 from transept import mt
 from transept.core.settings.loading import load_settings, presets, refuse_idle
 from transept.core.training.results import count_parameters
+from transept.core.transformer.config import ModelConfig
 from transept.lm import recipes
 from transept.lm.model import Decoder
 from transept.mt.recipes import with_model_type
@@ -166,7 +167,7 @@ def test_every_preset_is_sound(name):
 def test_published_parameter_counts(name, vocabulary, expected):
     s = recipes.with_model_type(recipes.with_task_defaults(load_settings(name)), 10**8, torch.device("cpu"))
     with torch.device("meta"):
-        assert count_parameters(Decoder(s, vocabulary)) == expected
+        assert count_parameters(Decoder(ModelConfig.of(s), vocabulary)) == expected
 
 
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])

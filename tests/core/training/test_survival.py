@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -16,10 +17,11 @@ import torch
 from helpers import COMMAND, MICRO, ROOT, assert_same_weights, copy_pairs, flags, metrics, saved, write_corpus
 
 from transept import lm, mt
+from transept.core.attention import dense
 from transept.core.checkpoint.format import Checkpoint
 from transept.core.checkpoint.run_folder import claim_folder
 from transept.core.errors import UserError
-from transept.core.settings import Settings
+from transept.core.nn.native.library import library
 from transept.core.training.step import Stepper
 
 TEXT = "the quick brown fox jumps over the lazy dog\n" * 12
@@ -52,7 +54,7 @@ def assert_same_runs(one, other):
 @pytest.mark.parametrize(
     "options",
     [
-        {"schedule": "plateau", "lr": 0.05, "patience": 50},
+        {"schedule": "plateau", "lr": 0.05, "patience": 50, "d_head": 16},
         {"train_mode": "automp", "amp_dtype": "fp16", "batch_split": 2},
         {"train_mode": "manmp", "activation_ranges": "average", "quant_start_step": 2, "optimizer": "muon"},
         {"attention": "lsh", "bucket_size": 2, "reversible": True, "moment_bits": 16},
@@ -61,7 +63,10 @@ def assert_same_runs(one, other):
     ],
     ids=str,
 )
-def test_a_signal_saves_and_resuming_is_exact(options, train_copy, capfd):
+def test_a_signal_saves_and_resuming_is_exact(options, train_copy, capfd, monkeypatch):
+    fused = Mock(wraps=dense.short_attention)
+    monkeypatch.setattr(dense, "short_attention", fused)
+
     def train(**settings):
         if options.get("task") != "lm":
             return train_copy(**settings)
@@ -73,6 +78,7 @@ def test_a_signal_saves_and_resuming_is_exact(options, train_copy, capfd):
     assert (part.summary["steps"], part.summary["stoppedBySignal"]) == (3, signal.SIGTERM)
     assert "transept train -resume 'my run'" in capfd.readouterr().err
     assert_same_runs(train(resume="my run").folder, train(**settings).folder)
+    assert fused.called == ("d_head" in options and bool(library()))
 
 
 @pytest.mark.parametrize("step", [2, 6])
@@ -108,7 +114,7 @@ def test_changed_settings_and_data_are_named(train_copy):
 
 def test_two_runs_cannot_write_one_folder(train_copy):
     train_copy(out_dir="run")
-    with claim_folder(Settings(resume="run")), pytest.raises(UserError, match="Another run is writing"):
+    with claim_folder("", "run"), pytest.raises(UserError, match="Another run is writing"):
         train_copy(resume="run", max_steps=9)
 
 
@@ -215,6 +221,7 @@ def test_two_ranks_equal_one_and_a_run_resumes_on_either():
 SCRIPT = """
 import os, sys, torch
 from transept import mt
+from transept.core.attention import dense
 from transept.core.nn.loss import SoftmaxOutput
 
 def short_of_memory(self, hidden, *rest, plain=SoftmaxOutput.loss):
@@ -222,7 +229,11 @@ def short_of_memory(self, hidden, *rest, plain=SoftmaxOutput.loss):
         raise torch.OutOfMemoryError
     return plain(self, hidden, *rest)
 
-SoftmaxOutput.loss = short_of_memory
+def noted(*arguments, fused=dense.short_attention):
+    open("fused" + os.environ["RANK"], "w").close()
+    return fused(*arguments)
+
+SoftmaxOutput.loss, dense.short_attention = short_of_memory, noted
 if __name__ == "__main__":
     settings = {settings}
     mt.train(**settings, out_dir="whole", max_steps=4)
@@ -233,11 +244,14 @@ if __name__ == "__main__":
 
 def test_three_ranks_resume_exactly_though_one_runs_out_of_memory():
     write_corpus("data", train=copy_pairs(60), valid=copy_pairs(4))
-    Path("script.py").write_text(SCRIPT.format(settings=MICRO | {"devices": ["cpu"] * 3, "tokenizer": "space"}))
+    Path("script.py").write_text(
+        SCRIPT.format(settings=MICRO | {"devices": ["cpu"] * 3, "tokenizer": "space", "d_head": 16})
+    )
     subprocess.run([sys.executable, "script.py"], check=True, timeout=200)
     splits = saved("resumed")["training"]["splits"]
     assert splits[0] > 1 and splits[1:] == [1, 1]
     assert_same_weights("whole", "resumed")
+    assert len(list(Path().glob("fused*"))) == 3 * bool(library())
 
 
 def test_two_torchrun_nodes_train_a_language_model_together():

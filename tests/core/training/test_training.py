@@ -3,22 +3,20 @@ import math
 import subprocess
 import sys
 import tomllib
-from functools import partial
 from pathlib import Path
 
 import nvtx
 import pytest
 import torch
-from helpers import BACKENDS, FAMILIES, MICRO, ROOT, copy_pairs, metrics, saved, stepper_for, write_corpus
+from helpers import MICRO, ROOT, assert_same_weights, copy_pairs, first_batch, metrics, saved, stepper_for, write_corpus
 from torch.nn.functional import cross_entropy
 
 from transept import mt
 from transept.core.checkpoint.format import Checkpoint, average
 from transept.core.errors import TrainingFailed, UserError
-from transept.core.runtime.ranks import Ranks
 from transept.core.training import memory_plan, precision
-from transept.core.training.prepare import prepare
-from transept.core.training.step import Stepper
+from transept.core.training.task import BatchStream
+from transept.mt.data.batching import PaddedStream
 from transept.mt.task import TranslationTask
 from transept.profiling.memory import MemoryTracker
 from transept.profiling.ranges import PHASES
@@ -45,7 +43,7 @@ def test_a_model_learns_the_sample_and_leaves_a_whole_folder(translation_run):
 @pytest.mark.parametrize("split", [1, 2])
 def test_the_gradient_is_that_of_the_mean_over_real_tokens(split):
     stepper = stepper_for(pairs=[("a", "A"), ("a b c d e", "B C D E F G")], dropout=0, clip_norm=0, batch_split=split)
-    (batch,) = stepper.task.load(0, 0, 1).batches
+    batch = first_batch(stepper)
     logits = stepper.model.output.projection(batch.pick(stepper.model(*batch.inputs)))
     expected = torch.autograd.grad(
         cross_entropy(logits.double(), batch.targets, label_smoothing=0.1), stepper.optimizers.parameters
@@ -75,7 +73,7 @@ def test_storage_is_chosen_without_bf16_units_and_saves_memory(monkeypatch):
     held = {}
     for mode in ("none", "automp"):
         stepper = stepper_for(train_mode=mode, batch_size=400)
-        inputs = stepper.task.load(0, 0, 1).batches[0].inputs
+        inputs = first_batch(stepper).inputs
         stepper.model(*inputs)
         with MemoryTracker(stepper.optimizers.parameters, list, str) as tracker, stepper.precision.forward():
             hidden = stepper.model(*inputs)
@@ -88,11 +86,9 @@ def test_storage_is_chosen_without_bf16_units_and_saves_memory(monkeypatch):
     [{}, {"train_mode": "manmp", "activation_ranges": "average"}, {"attention": "relative", "optimizer": "muon"}],
     ids=str,
 )
-def test_a_step_on_the_meta_device_reads_no_value_and_meets_no_cpu_tensor(options):
-    task = stepper_for(**options).task
-    task.ranks = Ranks(torch.device("meta"))
-    model = task.build_model()
-    _, loss, norm = Stepper(task, model, prepare(model, task.settings, task.ranks)).step(0, 1.0)
+def test_a_step_on_the_meta_device_reads_no_value_and_meets_no_cpu_tensor(options, monkeypatch):
+    monkeypatch.setattr(memory_plan, "free_memory", lambda device: 1 << 40)
+    _, loss, norm = stepper_for(torch.device("meta"), **options).step(0, 1.0)
     assert loss.is_meta and norm.is_meta
 
 
@@ -100,9 +96,9 @@ def spoil(monkeypatch, calls):
     """Makes the forward passes with these numbers infinite."""
     seen = []
 
-    def forward(self, model, batch):
+    def forward(self, model, batch, memory):
         seen.append(batch.targets)
-        return model(*batch.inputs) * (math.inf if len(seen) in calls else 1)
+        return model(*batch.inputs) * (math.inf if len(seen) in calls else 1), []
 
     monkeypatch.setattr(TranslationTask, "forward", forward)
     return seen
@@ -131,10 +127,10 @@ def test_a_run_that_stays_bad_stops_and_keeps_good_weights(monkeypatch, train_co
 def test_running_out_of_memory_splits_the_batch_or_names_the_flags(monkeypatch, train_copy):
     most = [4]
 
-    def forward(self, model, batch):
+    def forward(self, model, batch, memory):
         if len(batch.inputs[0]) > most[0]:
             raise torch.OutOfMemoryError
-        return model(*batch.inputs)
+        return model(*batch.inputs), []
 
     monkeypatch.setattr(TranslationTask, "forward", forward)
     assert saved(train_copy().folder)["training"]["splits"][0] >= 4
@@ -158,9 +154,9 @@ def test_nvtx_ranges_nest_and_balance(fail, monkeypatch, train_copy):
     if fail:
         forward = TranslationTask.forward
 
-        def failing(self, model, batch):
+        def failing(self, model, batch, memory):
             model.encoder.layers[0].attention.output.weight.register_hook(lambda grad: 1 / 0)
-            return forward(self, model, batch)
+            return forward(self, model, batch, memory)
 
         monkeypatch.setattr(TranslationTask, "forward", failing)
         with pytest.raises(ZeroDivisionError):
@@ -256,12 +252,42 @@ def test_train_py_says_how_to_install_when_it_must():
 
 @pytest.mark.parametrize(
     "options",
-    [*(BACKENDS[name] for name in FAMILIES[1:]), {"train_mode": "manmp", "positions": "rotary", "recompute": True}],
+    [
+        {},
+        {"train_mode": "automp"},
+        {"train_mode": "manmp"},
+        {"recompute": True},
+        {"reversible": True},
+        {"attention": "relative"},
+    ],
     ids=str,
 )
-def test_compiled_layers_give_the_plain_gradients(options, monkeypatch):
-    """Dynamo traces as it does for -compile; only the code generation is left out."""
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    torch.compiler.reset()
-    plain, compiled = (stepper_for(dropout=0, compile=on, **options).step(0, 1.0)[1:] for on in (False, True))
-    torch.testing.assert_close(compiled, plain, rtol=1e-4, atol=0)
+def test_the_memory_estimate_is_above_a_measured_peak_and_not_far(options):
+    pairs = [("a b " * 20, "A B " * 20)] * 60
+    stepper = stepper_for(pairs=pairs, layers=3, d_model=64, d_ff=256, batch_size=2000, **options)
+    stepper.step(0, 1.0)
+    stepper.loader.state, (rows, length) = None, stepper.task.batches.largest_batch
+    with MemoryTracker(stepper.optimizers.parameters, stepper.optimizers.tensors, str) as tracker:
+        stepper.step(1, 1.0)
+    estimate = length * memory_plan.bytes_per_token(stepper.model, stepper.task.settings, length, torch.device("cpu"))
+    measured = tracker.curve()["atPeak"]["activations"] / len(first_batch(stepper).inputs[0])
+    assert rows > 1 and measured < estimate < 3 * measured
+
+
+def test_a_stream_with_another_state_needs_no_change_to_the_trainer(monkeypatch, train_copy):
+    class Mixture(BatchStream):
+        """Draws from two streams in an order that only its state can tell."""
+
+        def __init__(self, *arguments):
+            self.parts = [PaddedStream(*arguments[:-1], seed) for seed in (1, 2)]
+            self.steps_per_epoch, self.largest_batch = self.parts[0].steps_per_epoch, self.parts[0].largest_batch
+
+        def read(self, state, split):
+            tokens, *states = state or (0, None, None)
+            work, states[tokens % 2] = self.parts[tokens % 2].read(states[tokens % 2], split)
+            return work, [tokens + work.tokens, *states]
+
+    monkeypatch.setattr("transept.mt.task.PaddedStream", Mixture)
+    whole, part = train_copy(max_steps=8), train_copy(max_steps=3)
+    assert all(saved(whole.folder)["training"]["stream"])
+    assert_same_weights(train_copy(resume=str(part.folder), max_steps=8).folder, whole.folder)

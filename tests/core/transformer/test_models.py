@@ -2,18 +2,19 @@ import copy
 
 import pytest
 import torch
-from helpers import BACKENDS, FAMILIES, jitter, settings_for
+from helpers import BACKENDS, FAMILIES, config_for, jitter
 from oracles import sinusoid
 from torch import nn
 
 from transept.core.attention.state import KeyValueCache, LayerState
 from transept.core.nn.dropout import dropout
 from transept.core.nn.embeddings import LearnedPositions
-from transept.core.nn.linear import PackedLinear, linear
+from transept.core.nn.linear import PackedLinear, linear, uses_onednn
 from transept.core.runtime.ranks import Ranks
-from transept.core.training.prepare import prepare
+from transept.core.training.prepare import Preparation, prepare
 from transept.core.transformer.layers import FeedForward
 from transept.lm.model import Decoder
+from transept.mt.decoding.engine import EagerDecoder
 from transept.mt.model import Transformer
 
 
@@ -24,7 +25,7 @@ def translation_batch(device="cpu"):
 
 @pytest.mark.parametrize("norm", ["pre", "post"])
 def test_the_transformer_is_pytorchs(norm):
-    ours = jitter(Transformer(settings_for(norm=norm), 30, 30)).double()
+    ours = jitter(Transformer(config_for(norm=norm), 30, 30)).double()
     theirs = nn.Transformer(16, 2, 2, 2, 24, 0.0, batch_first=True, norm_first=False).double()
     for stack, their_stack in ((ours.encoder, theirs.encoder), (ours.decoder, theirs.decoder)):
         their_stack.norm = stack.norm
@@ -68,11 +69,12 @@ def test_the_transformer_is_pytorchs(norm):
 )
 @torch.no_grad()
 def test_cached_translation_steps_equal_the_whole_pass(options, device):
-    model = jitter(Transformer(settings_for(**options), 30, 30)).to(device, torch.float64).eval()
+    model = jitter(Transformer(config_for(**options), 30, 30)).to(device, torch.float64).eval()
     source, keep, target = translation_batch(device)
     expected = model.output.projection(model(source, keep, target)).float()
-    decoding = model.start_decoding(source, keep)
-    torch.testing.assert_close(torch.stack([model.decode_step(column, decoding) for column in target.T], 1), expected)
+    decoder = EagerDecoder(model, source, keep, 19)
+    steps = [decoder.step(column, torch.full_like(column, step)) for step, column in enumerate(target.T)]
+    torch.testing.assert_close(torch.stack(steps, 1), expected)
     alone = model.output.projection(model(source[1:2, :9], None, target[1:2])).float()
     torch.testing.assert_close(alone, expected[1:2])
 
@@ -80,13 +82,14 @@ def test_cached_translation_steps_equal_the_whole_pass(options, device):
 @pytest.mark.parametrize("name", BACKENDS)
 @torch.no_grad()
 def test_cached_generation_equals_the_whole_pass(name, device):
-    model = jitter(Decoder(settings_for(task="lm", context=40, **BACKENDS[name]), 30)).to(device, torch.float64).eval()
+    model = jitter(Decoder(config_for(task="lm", context=40, **BACKENDS[name]), 30)).to(device, torch.float64).eval()
     tokens = torch.randint(30, (1, 40), device=device)
     expected = model.output.log_probs(model(tokens)[0][0])
-    states = [LayerState(cache=KeyValueCache()) for _ in range(2)]
+    states = [LayerState(cache=KeyValueCache(40)) for _ in range(2)]
+    positions = torch.arange(40, device=device)[None]
     steps = [
-        model.decode(tokens[:, :7], states, 0),
-        *(model.decode(tokens[:, i : i + 1], states, i) for i in range(7, 40)),
+        model.decode(tokens[:, :7], positions[:, :7], states),
+        *(model.decode(tokens[:, i : i + 1], positions[:, i : i + 1], states) for i in range(7, 40)),
     ]
     torch.testing.assert_close(torch.cat(steps), expected[6:])
 
@@ -94,7 +97,7 @@ def test_cached_generation_equals_the_whole_pass(name, device):
 @pytest.mark.parametrize("name", ["relative0", "relative1", "adaptive", "persistent"])
 @pytest.mark.parametrize("norm", ["pre", "post"])
 def test_segments_with_enough_memory_equal_one_piece(name, norm):
-    model = jitter(Decoder(settings_for(task="lm", context=8, mem_len=40, norm=norm, **BACKENDS[name]), 30)).double()
+    model = jitter(Decoder(config_for(task="lm", context=8, mem_len=40, norm=norm, **BACKENDS[name]), 30)).double()
     tokens, memory, pieces = torch.randint(30, (2, 37)), [], []
     for segment in tokens.split(8, 1):
         kept = [layer.clone() for layer in memory]
@@ -119,7 +122,7 @@ def gradients(model, inputs, autocast=None):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_reversible_gradients_equal_plain_autograds(name, autocast, device):
-    model = jitter(Transformer(settings_for(reversible=True, dropout=0.2, ff_chunks=2, **BACKENDS[name]), 30, 30))
+    model = jitter(Transformer(config_for(reversible=True, dropout=0.2, ff_chunks=2, **BACKENDS[name]), 30, 30))
     model.to(device, torch.float32 if autocast else torch.float64)
     plain = copy.deepcopy(model)
     plain.encoder.rev_threshold = plain.decoder.rev_threshold = 100
@@ -130,12 +133,11 @@ def test_reversible_gradients_equal_plain_autograds(name, autocast, device):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_recomputation_keeps_the_dropout_masks(name, device):
-    s = settings_for(recompute=True, dropout=0.2, **BACKENDS[name])
-    plain = jitter(Transformer(s, 30, 30)).to(device, torch.float64)
-    inputs = translation_batch(device)
-    torch.testing.assert_close(
-        gradients(prepare(copy.deepcopy(plain), s, Ranks(device)), inputs), gradients(plain, inputs)
-    )
+    plain = jitter(Transformer(config_for(dropout=0.2, **BACKENDS[name]), 30, 30)).to(device, torch.float64)
+    recomputed, inputs = copy.deepcopy(plain), translation_batch(device)
+    prepare(recomputed, Preparation(recompute=True), Ranks(device))
+    torch.testing.assert_close(gradients(recomputed, inputs), gradients(plain, inputs))
+    assert kept_bytes(lambda: recomputed(*inputs)) < kept_bytes(lambda: plain(*inputs)) / 3
 
 
 def kept_bytes(run):
@@ -152,7 +154,7 @@ def kept_bytes(run):
 
 
 def test_the_chunked_feed_forward_is_equal_and_keeps_no_wide_activations():
-    whole = jitter(FeedForward(settings_for(d_ff=256)))
+    whole = jitter(FeedForward(config_for(d_ff=256)))
     chunked, x = copy.deepcopy(whole), torch.randn(2, 33, 16, requires_grad=True)
     chunked.chunks = 4
     torch.testing.assert_close(gradients(chunked, [x]), gradients(whole, [x]), rtol=1e-4, atol=1e-4)
@@ -161,19 +163,22 @@ def test_the_chunked_feed_forward_is_equal_and_keeps_no_wide_activations():
 
 def test_axial_positions_are_distinct_at_any_length():
     positions = LearnedPositions(50, 6, 1.0, axial=True)
-    assert len(positions(0, 50).unique(dim=0)) == 50
-    assert torch.equal(positions(11, 29), positions(0, 50)[11:29])
+    assert len(positions(torch.arange(50)).unique(dim=0)) == 50
     assert sum(p.numel() for p in positions.parameters()) == 8 * 6
 
 
 @pytest.mark.parametrize("shape", [(7, 5), (3, 67, 24), (1000, 8)])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_the_fast_linear_is_pytorchs(shape, autocast):
+def test_the_fast_linear_is_pytorchs(shape, autocast, monkeypatch):
+    monkeypatch.setattr("transept.core.nn.linear.prefers_onednn", lambda: True)
+    if not uses_onednn(torch.ones(1), torch.bfloat16 if autocast else torch.float32):
+        pytest.skip("oneDNN does not multiply this type here")
     inputs = [torch.randn(size, requires_grad=True) for size in (shape, (13, shape[-1]), (13,))]
     direction, results = torch.randn(*shape[:-1], 13), []
     for function in (linear, nn.functional.linear):
         with torch.autocast("cpu", enabled=autocast):
             y = function(*inputs)
+        assert ("OneDnn" in y.grad_fn.name()) == (function is linear)
         results.append([y, *torch.autograd.grad(y, inputs, direction.to(y.dtype))])
     torch.testing.assert_close(*results, rtol=2e-2 if autocast else 1e-4, atol=0.1 if autocast else 1e-4)
 

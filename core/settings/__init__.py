@@ -6,46 +6,25 @@ from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Self, TypeVar
 
 from transept.core.errors import UserError
-from transept.core.settings.data import DataSettings
-from transept.core.settings.model import (
-    AdaptiveSettings,
-    BlockSparseSettings,
-    LshSettings,
-    MemorySettings,
-    ModelSettings,
-    RelativeSettings,
-)
+from transept.core.settings import data, model, training
 from transept.core.settings.options import camel, checked, flag, show
-from transept.core.settings.training import OptimizerSettings, PrecisionSettings, RunSettings
+
 
 T = TypeVar("T")
-GROUPS = (
-    DataSettings,
-    ModelSettings,
-    OptimizerSettings,
-    PrecisionSettings,
-    RunSettings,
-    MemorySettings,
-    RelativeSettings,
-    AdaptiveSettings,
-    BlockSparseSettings,
-    LshSettings,
-)
-OPTIONS: dict[str, Field[Any]] = {spec.name: spec for group in GROUPS for spec in fields(group)}
 
 
 @dataclass(frozen=True)
 class Settings(
-    DataSettings,
-    ModelSettings,
-    OptimizerSettings,
-    PrecisionSettings,
-    RunSettings,
-    MemorySettings,
-    RelativeSettings,
-    AdaptiveSettings,
-    BlockSparseSettings,
-    LshSettings,
+    data.DataSettings,
+    model.ModelSettings,
+    training.OptimizerSettings,
+    training.PrecisionSettings,
+    training.RunSettings,
+    model.MemorySettings,
+    model.RelativeSettings,
+    model.AdaptiveSettings,
+    model.BlockSparseSettings,
+    model.LshSettings,
 ):
     """All the groups in one flat object. `given` names the settings that the user chose."""
 
@@ -88,3 +67,7 @@ class Settings(
             )
         values = {names[key]: checked(OPTIONS[names[key]], value) for key, value in stored.items()}
         return cls(**values, given=frozenset(values))
+
+
+GROUPS: tuple[Any, ...] = Settings.__bases__
+OPTIONS: dict[str, Field[Any]] = {spec.name: spec for group in GROUPS for spec in fields(group)}

@@ -6,8 +6,9 @@ from typing import Any
 
 import pyromark
 
-from transept.mt.documents.formats.job import MAX_DEPTH, CharacterOffsets, too_deep
+from transept.mt.documents.formats.job import MAX_DEPTH, CharacterOffsets, error_at, too_deep
 
+MAX_BLOCK_LINES = 10_000  # the parser takes quadratic time over a link's title of many lines
 OPTIONS = (
     pyromark.Options.ENABLE_TABLES
     | pyromark.Options.ENABLE_FOOTNOTES
@@ -34,6 +35,11 @@ class Node:
 def parse(text: str, name: str) -> Node:
     """The document after its front matter. A Text node spans all the text in a row, with its escapes."""
     readable = re.sub(r"\r(?!\n)", "\n", text)
+    for block in re.finditer(r"(?m)(?:^[ \t]*+[^\r\n].*\n)++", readable):
+        if block[0].count("\n") > MAX_BLOCK_LINES:
+            raise error_at(
+                name, text, block.start(), f"over {MAX_BLOCK_LINES:,} lines follow with no blank one. Add one."
+            )
     skipped = found.end() if (found := _FRONT_MATTER.match(readable)) else 0
     body = readable[skipped:]
     offsets, stack = CharacterOffsets(body), [Node("Document", None, 0, len(text))]

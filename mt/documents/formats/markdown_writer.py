@@ -31,7 +31,7 @@ def write(translation: list[Piece], source: list[Piece], starts_line: bool, widt
         expected = _render(with_tags, starts_line)
         if _tags(expected) != _tags(_render(_spell(_emphasis_as_html(source), starts_line), starts_line)):
             return None
-        if markdown != with_tags and _render(markdown, starts_line) != expected:
+        if markdown != with_tags and (_has_doubtful_tildes(pieces) or _render(markdown, starts_line) != expected):
             markdown = with_tags
     lines: list[str] = []
     for word in markdown.split(_MAY_BREAK) if width else [markdown.replace(_MAY_BREAK, " ")]:
@@ -54,6 +54,10 @@ def _spell(pieces: list[Piece], starts_line: bool) -> str:
             parts.append(" " * runs_together + piece.source)
             continue
         text = escape(piece)
+        if starts_line:  # some parsers see a table in any bar above a heading's underline
+            text = text.replace(r"\|", "&#124;")
+        if piece.endswith("\\"):  # and some would let it escape the bar that ends a cell
+            text = text.removesuffix("\\\\") + "&#92;"
         if previous.endswith("]") and text.startswith(("(", ":")):
             text = "\\" + text
         elif (starts_line and not index) or (index and _is_break(pieces[index - 1])):
@@ -86,6 +90,17 @@ def _spaces_outside(pieces: list[Piece]) -> list[Piece]:
             waiting = []
         moved = merge([*result, *waiting][::step])
     return moved
+
+
+def _has_doubtful_tildes(pieces: list[Piece]) -> bool:
+    """Whether `~~` has punctuation inside it and no space outside, which our parser allows and GitHub's does not."""
+    spelled = [" ", *(piece if isinstance(piece, str) else piece.source for piece in pieces), " "]
+    for piece, before, after in zip(pieces, spelled, spelled[2:]):
+        if isinstance(piece, Markup) and piece.name == "Strikethrough":
+            outside, inside = (before[-1], after[0]) if piece.role is Role.OPEN else (after[0], before[-1])
+            if not (inside.isalnum() or outside in " .,"):
+                return True
+    return False
 
 
 def _emphasis_as_html(pieces: list[Piece]) -> list[Piece]:

@@ -11,7 +11,8 @@ from transept.mt.documents.formats.job import error_at
 _STRING = r'"(?:[^"\\\r\n]++|\\[abfnrtv\\"0-7]|\\x[0-9a-fA-F])*+"'
 _TOKEN = re.compile(
     rf"\s*+(?:(?P<comment>#[^\r\n]*)|(?P<keyword>msgctxt|msgid_plural|msgid|msgstr(?:\[\d{{1,3}}\])?)"
-    rf"(?P<strings>(?:\s*+{_STRING})++)|(?P<other>\S))"
+    rf"(?P<strings>(?:\s*+{_STRING})++)|(?P<other>\S))",
+    re.ASCII,
 )
 _ESCAPES = re.compile(r"(?:\\[0-7]{1,3}|\\x[0-9a-fA-F]{1,2})+|\\.")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
@@ -75,7 +76,8 @@ def read_entries(text: str, name: str) -> Iterator[Entry]:
 
 def write_field(keyword: str, value: str, line_end: str) -> str:
     """A keyword and its string, wrapped as gettext's tools wrap it."""
-    strings = _CONTROL.sub(lambda control: f"\\{ord(control[0]):03o}", normalize(value, width=79))
+    width = 0 if re.search(r"(?<!\S)\S{200}", value) else 79  # Babel takes quadratic time over a long word
+    strings = _CONTROL.sub(lambda control: f"\\{ord(control[0]):03o}", normalize(value, width=width))
     return f"{keyword} {strings}".replace("\n", line_end)
 
 

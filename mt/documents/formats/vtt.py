@@ -10,14 +10,14 @@ from transept.mt.documents.formats.job import Edit, Job, apply_edits, error_at
 _TIME = r"(?:\d+:)?\d\d:\d\d\.\d{3}"
 _TIMING = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}(?:\s.*)?")
 _NOT_A_CUE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)(?:\s|$)")
-_MARKUP = re.compile(r"(<rt>[^<>]*</rt>|<[^\s<>][^<>]*>)")
+_MARKUP = re.compile(r"(<rt>[^<>]*</rt>|<[^\s<>][^<>]*>|\{\\[^{}]*\})")  # the last is SubRip's, and often left in
 _LANGUAGE = "Language: "
 
 
 def rewrite(text: str, job: Job) -> str:
     if not re.match(r"WEBVTT(?:\s|$)", text):
         raise error_at(job.name, text, 0, "a WebVTT file starts with WEBVTT. Add that line, or name its -format.")
-    syntax = Syntax(_MARKUP, html.unescape, lambda text: html.escape(text, quote=False))
+    syntax = Syntax(_MARKUP, html.unescape, _escape)
     edits = list(translate_cues(text, list(_cues(text, job.name)), syntax, job))
     for line in next(blocks(text)):
         if "-->" in line.text:
@@ -25,6 +25,10 @@ def rewrite(text: str, job: Job) -> str:
         if line.text.startswith(_LANGUAGE):
             edits.append(Edit(line.start + len(_LANGUAGE), line.start + len(line.text), job.target_tag))
     return apply_edits(text, edits)
+
+
+def _escape(text: str) -> str:
+    return html.escape(text, quote=False).replace("{\\", "&#123;\\")
 
 
 def _cues(text: str, name: str) -> Iterator[list[Line]]:

@@ -4,7 +4,7 @@ import os
 import select
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from transept.core.data.text import BLOCK_BYTES, decode, line_groups, read_bytes
@@ -33,13 +33,15 @@ def _arrivals(descriptor: int) -> Iterator[bytes]:
 
 
 @contextmanager
-def output_writer(path: str | None) -> Iterator[Callable[[str], object]]:
-    """Writes to standard output at once; or to a file, which appears only when it is whole."""
-    if path in (None, "-"):
-        yield lambda text: print(text, end="", flush=True)
-    else:
-        with replacing(Path(str(path))) as file:
-            yield lambda text: file.write(text.encode())
+def output_writer(path: str | None) -> Iterator[Callable[[str | bytes], None]]:
+    """Writes bytes, or text as UTF-8: to standard output at once, or to a file that appears only when it is whole."""
+    with nullcontext(sys.stdout.buffer) if path in (None, "-") else replacing(Path(str(path))) as file:
+
+        def write(data: str | bytes) -> None:
+            file.write(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
+            file.flush()
+
+        yield write
 
 
 def refuse_overwrite(output: str | None, *inputs: str | Path | None) -> None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from transept.core.attention.kernels import without_cudnn_attention
@@ -23,7 +22,7 @@ from transept.lm.corpus import Text, in_memory
 from transept.lm.model import Decoder, build_model
 from transept.lm.sampling import Continuation, Sampler, sample_tokens
 from transept.lm.scoring import score_stream
-from transept.lm.streams import Stream, decode_text, encode_blocks, encode_text, keeps_whitespace, start_token, tokenize
+from transept.lm.streams import decode_text, encode_text, keeps_whitespace, start_token, tokenize, tokenize_in_memory
 from transept.lm.windows import WindowConfig
 
 
@@ -52,8 +51,7 @@ class LanguageModel:
     def evaluate(self, text: str | Text, *, max_batches: int = 0) -> dict[str, Any]:
         """`loss`, `bpc`, `perplexity`, `accuracy` and `tokens`. Every token of the text is scored once."""
         if isinstance(text, str):
-            text = in_memory(text, self.settings.select(DataConfig))
-            stream = Stream(np.concatenate(list(encode_blocks(text, self.tokenizer))), sum(map(len, text.blocks())), "")
+            stream = tokenize_in_memory(in_memory(text, self.settings.select(DataConfig)), self.tokenizer)
         else:
             stream = tokenize(text, self.tokenizer)
         if not len(stream):

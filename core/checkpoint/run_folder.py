@@ -4,14 +4,14 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from transept.core.errors import UserError
 from transept.core.runtime.files import to_json
+from transept.core.runtime.locks import exclusive
+from transept.core.runtime.log import log
 
 CONFIG, METRICS, SUMMARY, PERFETTO = "config.toml", "metrics.jsonl", "summary.json", "trace.json"
 
@@ -27,16 +27,17 @@ def refuse_taken(folder: Path) -> None:
 def claim_folder(out_dir: str, resume: str) -> Iterator[Path]:
     """The run's folder, locked against other runs. The lock ends with the process, however that ends."""
     folder = Path(resume or out_dir or "models").expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (resume or out_dir):
-            folder = next_free(folder)
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"Another run is writing to {folder}. Wait for it, or choose another -outDir.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another -outDir.") from None
-    with lock:
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not (resume or out_dir):
+                folder = next_free(folder)
+            if not stack.enter_context(exclusive(folder / ".lock", wait=False)):
+                log.warning(f"This file system has no locks, so nothing keeps a second run out of {folder}.")
+        except TimeoutError:
+            raise UserError(f"Another run is writing to {folder}. Wait for it, or choose another -outDir.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another -outDir.") from None
         if not resume:
             refuse_taken(folder)
         for leftover in folder.glob(".*.partial"):

@@ -210,9 +210,8 @@ def _write_tokenizing(folder: Path, tokenizers: list[Tokenizer], s: Settings) ->
     kind = tokenizers[0].kind
     if kind == "word":  # that module needs only spaCy
         shutil.copy(words.__file__, folder / "words.py")
-    imports, setup, split, join = (
-        part.format(source=s.source_lang, target=s.target_lang) for part in _TOKENIZING[kind]
-    )
+    source, target = (tokenizer.state.get("language") for tokenizer in tokenizers)  # spaCy's codes
+    imports, setup, split, join = (part.format(source=source, target=target) for part in _TOKENIZING[kind])
     example = _EXAMPLE.format(
         imports=imports, setup=setup, split=split, join=join, longest=s.max_length, no_unk=kind in ("subword", "byte")
     )

@@ -1,7 +1,9 @@
 """Where the data is: the user's path, a public corpus in the cache, or nowhere."""
 
 import os
+import re
 import sys
+import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,6 +61,9 @@ def locate_data(config: DataConfig, of_a_model: bool = False) -> Path | None:
         return fetch(config.dataset, config.task)
     if config.datapath:
         path = Path(config.datapath).expanduser()
+        if not path.exists():  # TOML is UTF-8, so a run's config.toml spells the other bytes of a name as \xe9
+            name = re.sub(rb"\\x([89a-f][0-9a-f])", lambda byte: bytes.fromhex(byte[1].decode()), os.fsencode(path))
+            path = Path(os.fsdecode(name))
         if not path.exists():
             raise UserError(f"-datapath {path} does not exist. Name a folder of splits or one file.")
         if not (path.is_file() or path.is_dir()):
@@ -81,9 +86,11 @@ def fetch(name: str, task: str) -> Path:
     folder = cache_root() / "datasets" / name.lower()
     mirror = os.environ.get("TRANSEPT_MIRROR")
     url = f"{mirror.rstrip('/')}/{name.lower()}" if mirror else dataset.url
+    # pooch itself knows no file: URL, which is how a cluster with no network names its mirror.
+    copy = (lambda source, target, _: urllib.request.urlretrieve(source, target)) if url.startswith("file:") else None
     for file, checksum in dataset.checksums.items():
         try:
-            pooch.retrieve(f"{url}/{file}", checksum, file, folder, progressbar=sys.stderr.isatty())
+            pooch.retrieve(f"{url}/{file}", checksum, file, folder, downloader=copy, progressbar=sys.stderr.isatty())
         except (OSError, ValueError) as error:
             cause = "its checksum is wrong" if "SHA256" in str(error) else error
             raise UserError(

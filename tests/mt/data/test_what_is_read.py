@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from transept.core.data.config import DataConfig
+from transept.core.data.datasets import locate_data
 from transept.core.errors import UserError
 from transept.mt.data.corpus import open_corpus
 from transept.mt.data.notes import Notes
@@ -200,6 +201,7 @@ def test_a_folder_named_in_latin_1(caplog):
         (path / os.fsdecode(name)).write_text(ROWS, encoding="utf-8")
     corpus = open_corpus(path, DataConfig())
     assert corpus.train.count == 2 and b"sum" in (corpus.label + caplog.text).encode()
+    assert locate_data(DataConfig(datapath=r"donn\xe9es")) == path
 
 
 def test_a_corpus_keeps_the_keys_that_stored_runs_resume_by():

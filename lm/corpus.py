@@ -151,8 +151,8 @@ def _log_start(text: Text, config: DataConfig) -> None:
 
 def _holds_records(path: Path, config: DataConfig) -> bool:
     if plain_name(path).endswith(".json"):  # JSON Lines often goes by this suffix too
-        first = next(read_text(path, config.encoding), "").lstrip().partition("\n")[0]
-        return first.startswith("{") and '"text"' in first
+        start = next(read_text(path, config.encoding), "").lstrip()[:4096]
+        return start.startswith(("{", "[")) and '"text"' in start
     return plain_name(path).endswith((".jsonl", ".ndjson"))
 
 
@@ -166,7 +166,7 @@ def _record_texts(path: Path, config: DataConfig) -> Iterator[str]:
             fields = {key.strip().casefold(): value for key, value in record.items()}
             only = next(iter(record.values())) if len(record) == 1 else None
             text = (fields["text"] or "") if "text" in fields else fields.get("content", only)
-        if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+        if not isinstance(text, str) or re.search("[\0\ud800-\udfff]", text):
             raise UserError(
                 f'{path}, line {number}: expected valid text, as in {{"text": "…"}}. '
                 "To model the JSON itself, name the file .txt."

@@ -100,7 +100,7 @@ def _characters(blocks: Iterator[bytes], name: str, encoding: str, remedy: str) 
             raise UserError(f"{name}, line {line}: this is not {encoding} text. {remedy}") from None
         if "\0" in text:
             line += text[: text.index("\0")].count("\n")
-            raise UserError(f"{name}, line {line}: a NUL byte, so this is not {encoding} text. {remedy}")
+            raise UserError(f"{name}, line {line}: a NUL byte. Remove it, unless this is not {encoding} text. {remedy}")
         line += text.count("\n")
         yield text.replace("\ufeff", "")  # joined files carry marks in their middle
 

@@ -42,7 +42,7 @@ def read_table(path: Path, config: DataConfig, notes: Notes | None = None) -> It
     elif _has_quoted_header(head):
         rows = _csv_rows(path, lines, "\t")
     else:
-        if any(_CSV_QUOTED.fullmatch(cell) for line in head for cell in line.split("\t")):
+        if _looks_quoted(head):
             notes.warnings.append(_QUOTES_WARNING)
         rows = ((number, line.split("\t")) for number, line in enumerate(lines, 1))
     return _row_pairs(path, _stripped(rows, notes), config, notes)
@@ -52,6 +52,12 @@ def _has_quoted_header(head: list[str]) -> bool:
     """Quotes in a TSV are text, unless its header shows that the program which wrote it quotes every cell."""
     rows = (re.findall(r'(?:^|\t)"([^"\t]*)"(?=\t|$)', line) for line in head[:_TITLE_ROWS])
     return any(map(is_header, rows))
+
+
+def _looks_quoted(head: list[str]) -> bool:
+    """Whether a TSV seems to follow CSV's quoting: a cell has doubled quotes, or every cell is in quotes."""
+    cells = [cell for line in head for cell in line.split("\t") if cell]
+    return any(map(_CSV_QUOTED.fullmatch, cells)) or (len(cells) > 2 and all(c[0] == c[-1] == '"' for c in cells))
 
 
 def _stripped(rows: Iterable[Row], notes: Notes) -> Iterator[Row]:
@@ -139,7 +145,8 @@ def _find_header(path: Path, head: list[Row], config: DataConfig) -> tuple[int, 
     wide = [index for index, (_, cells) in enumerate(head) if len(cells) > 1]
     if not wide:
         raise UserError(
-            f"{path} has one column, but a table of pairs needs two, separated by tabs (or commas, in a .csv). "
+            f"{path} has one column, but a table of pairs needs two, separated by tabs. "
+            "If it has commas or semicolons, name it .csv. "
             "For one file a language, give -datapath the folder that holds train.<language> files."
         )
     for index in wide[:_TITLE_ROWS]:

@@ -30,6 +30,10 @@ def test_subwords_spell_any_text_back():
     assert min(min(tokens) for tokens in tokenizer.encode(texts)) >= len(SPECIALS)
 
 
+def test_a_word_as_long_as_sentencepiece_allows_a_line():
+    assert len(learn_tokenizers("subword", [("fr", [*FRENCH, "ab" * (1 << 15)])], 400)[0]) == 400
+
+
 def test_too_small_a_vocabulary_says_what_is_needed():
     with pytest.raises(UserError, match=r"needs a -vocabSize of \d+"):
         learn_tokenizers("subword", [("fr", FRENCH)], 50)

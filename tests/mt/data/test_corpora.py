@@ -55,9 +55,10 @@ def test_a_tsv_quoted_by_a_spreadsheet_is_read_as_such_or_pointed_out(caplog):
     assert list(read_table(Path("a.tsv"), load_settings())) == PAIRS
     quoted = '"Say ""no""."\tDis non.\n'
     assert table("quoted.tsv", quoted) == [('"Say ""no""."', "Dis non.")]
-    Path("quoted.tsv").write_text(quoted + ROWS)
-    open_corpus(Path("quoted.tsv"), load_settings())
-    assert caplog.text.count("name it .csv") == 1
+    for count, content in enumerate((quoted + ROWS, '"Go!"\t"Va !"\n' * 3), 1):
+        Path("quoted.tsv").write_text(content)
+        open_corpus(Path("quoted.tsv"), load_settings())
+        assert caplog.text.count("name it .csv") == count
     assert table("quoted.csv", quoted) == [('Say "no".', "Dis non.")]
 
 
@@ -278,6 +279,14 @@ def test_a_failed_download_keeps_nothing_bad(mirror, content, cause):
     with pytest.raises(UserError, match=cause):
         datasets.fetch("multi30k", "mt")
     assert [path.name for path in Path("datasets/multi30k").iterdir()] == ["train.en"]
+
+
+def test_a_mirror_can_be_a_folder(mirror, monkeypatch):
+    Path("mirror/multi30k").mkdir(parents=True)
+    for name, content in mirror[0].items():
+        Path("mirror/multi30k", name).write_bytes(content)
+    monkeypatch.setenv("TRANSEPT_MIRROR", Path("mirror").resolve().as_uri())
+    assert (datasets.fetch("multi30k", "mt") / "train.fr").read_text() == "b\n" and not mirror[1]
 
 
 def test_offline_it_says_where_to_put_the_files(mirror):

@@ -35,7 +35,7 @@ def decode(content: bytes, format: str, name: str, encoding: str) -> tuple[str, 
         raise UserError(f"-encoding {encoding} is not a known text encoding. Try utf-8, utf-16 or cp1252.")
     if chosen.name == "utf-8" and (found := _declaration(content[:_DECLARATION_BYTES].decode("latin-1"), format)):
         declared = _lookup(found.text, format)
-        if declared and declared.codec_info.encode("<")[0] == b"<":  # or else we could not have read the declaration
+        if declared and declared.codec_info.encode("<", "ignore")[0] == b"<":  # as the declaration was written
             chosen = declared
     try:
         text, used = webencodings.decode(content, chosen, errors="strict")

@@ -12,6 +12,7 @@ from transept.mt.documents.formats.tags import Markup, Piece, Role, has_words, j
 # The tags of Jinja, Django, Liquid, Hugo and Vue, which escaping would break.
 TEMPLATE_TAG = r"\{\{[^{}]*\}\}\}?|\{%[^{}]*%\}|\{#[^{}]*#\}"
 _TEMPLATE_TAG = re.compile(f"({TEMPLATE_TAG})")
+_STATEMENT = re.compile(r"\{ ?[%#.:]|\{\{[<%#/]")
 _ATTRIBUTE = re.compile(r"""(?<=[\s"'/])([^\s/>="']++)(?:(\s*+=\s*+)("[^"]*+"|'[^']*+'|[^\s>]++))?""")
 _REFERENCE = re.compile(r"&#?\w+;")
 _READ_ATTRIBUTES = ("alt", "title", "placeholder", "label", "aria-label", "aria-description", "aria-placeholder")
@@ -55,6 +56,14 @@ def translate_attributes(tag: Tag, job: Job) -> str:
     return _ATTRIBUTE.sub(attribute, tag.source) if tag.attributes else tag.source
 
 
+def split_templates(text: str, pattern: re.Pattern[str] = _TEMPLATE_TAG) -> list[Piece]:
+    """Text and template tags. A variable may move like a word, but statements and anchors keep their order."""
+    return [
+        Markup(piece.source, Role.MARK) if isinstance(piece, Markup) and _STATEMENT.match(piece.source) else piece
+        for piece in split_markup(text, pattern)
+    ]
+
+
 def _is_read(tag: Tag, attribute: str) -> bool:
     if (tag.name, attribute) == ("meta", "content"):
         return (tag.attributes.get("name") or tag.attributes.get("property", "")).lower() in _READ_METADATA
@@ -88,7 +97,7 @@ def _pieces(children: list[Element | str], job: Job) -> Iterator[Piece]:
     """Inline content as pieces, with its text still as it was written."""
     for child in children:
         if isinstance(child, str):
-            yield from split_markup(child, _TEMPLATE_TAG)
+            yield from split_templates(child)
         elif child.children and child.tag.holds_prose and is_translated(child.tag, job):
             yield Markup(translate_attributes(child.tag, job), Role.OPEN, child.tag.name)
             yield from _pieces(child.children, job)
@@ -111,7 +120,7 @@ def _read(piece: Piece) -> Piece:
 
 
 def _text(source: str) -> list[Piece]:
-    return [_read(piece) for piece in split_markup(source, _TEMPLATE_TAG)]
+    return [_read(piece) for piece in split_templates(source)]
 
 
 def _write(pieces: list[Piece], source: str, quote: str = "") -> str:

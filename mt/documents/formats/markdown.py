@@ -7,11 +7,17 @@ from collections.abc import Iterator
 
 from transept.core.errors import UserError
 from transept.mt.documents.formats import html_tree
-from transept.mt.documents.formats.html import TEMPLATE_TAG, is_translated, rewrite_block, translate_attributes
+from transept.mt.documents.formats.html import (
+    TEMPLATE_TAG,
+    is_translated,
+    rewrite_block,
+    split_templates,
+    translate_attributes,
+)
 from transept.mt.documents.formats.job import LINE_END, Edit, Job, apply_edits, line_end_of
 from transept.mt.documents.formats.markdown_tree import Node, parse
 from transept.mt.documents.formats.markdown_writer import EMPHASES, escape, write
-from transept.mt.documents.formats.tags import Markup, Piece, Role, join, merge, split_markup, translate_pieces
+from transept.mt.documents.formats.tags import Markup, Piece, Role, join, merge, translate_pieces
 
 MIN_WIDTH = 40
 _BREAKS = ("SoftBreak", "HardBreak")
@@ -200,5 +206,5 @@ def _read(source: str) -> list[Piece]:
     """Text as it was written, without its escapes."""
     return [
         _ESCAPE.sub(lambda found: found[1] or html.unescape(found[0]), piece) if isinstance(piece, str) else piece
-        for piece in split_markup(source, _EXTENSION)
+        for piece in split_templates(source, _EXTENSION)
     ]

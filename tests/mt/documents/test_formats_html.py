@@ -77,6 +77,11 @@ def test_a_sentence_is_one_segment_and_a_menu_is_not():
     assert segments(page, "html") == ["Press <g1>this link</g1> <x2/> now.", "Home", "About"]
 
 
+def test_a_templates_statements_keep_their_order():
+    result = translated("a {% if b %}c{% endif %} {{ d }}", "html", saying("<x3/> <x2/>C<x1/> A"))
+    assert result == "{{ d }} {% if b %}C{% endif %} A"
+
+
 def test_tags_move_with_their_words():
     result = translated("<p>A <b>red</b> <a href=x>car</a>", "html", saying("Une <g2>voiture</g2> <g1>rouge</g1>"))
     assert result == "<p>Une <a href=x>voiture</a> <b>rouge</b>"

@@ -40,8 +40,8 @@ def random_document(rng):
 
     def block():
         template, indent = rng.choice(
-            [("{}", ""), ("> {}", "> "), ("- {}\n- x", "  "), ("> 1. {}", ">    "), ("{}\n===", None), ("## {} ##", None),
-             ("| {} | x |\n|--|--|\n| y | z |", None), ("```\ncode\n```\n{}", ""),
+            [("{}", ""), ("> {}", "> "), ("- {}\n- x", "  "), ("> 1. {}", ">    "), ("{}\n===", None),
+             ("## {} ##", None), ("| {} | x |\n|--|--|\n| y | z |", None), ("```\ncode\n```\n{}", ""),
              ("<div>\nText\n</div>\n\n{}", "")]
         )  # fmt: skip
         breaks = [] if indent is None else [f"c\n{indent}d", f"c\\\n{indent}d"]
@@ -75,6 +75,10 @@ def random_document(rng):
 def test_only_prose_changes(document, expected):
     assert translated(document, "markdown", identity) == document
     assert translated(document, "markdown", upper) == (expected or document)
+
+
+def test_a_headings_anchor_is_not_the_models_to_move():
+    assert segments("# One {#two}", "markdown") == ["One"]
 
 
 def test_a_paragraph_is_one_segment_and_is_wrapped_again_within_its_list():

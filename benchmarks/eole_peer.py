@@ -12,10 +12,12 @@ from common import peer_python, run
 from transept.core.data.tokenizers import SPECIALS, UNK, Tokenizer
 
 NAME = "Eole 0.6.4"
-# Runs a command and prints its peak resident memory, in KiB.
-_PEAK = """import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+# Runs Eole's command line, then prints its peak memory in bytes: the GPU's if it used one, else the process's.
+_MAIN = """import resource, torch
+from eole.bin.main import main
+torch.backends.cuda.enable_cudnn_sdp({cudnn})
+main()
+print(torch.cuda.max_memory_reserved() or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"""
 _TRAINING = {
     "model_path": "model",
     "save_checkpoint_steps": 10**6,
@@ -69,9 +71,9 @@ def network(
 
 
 class Eole:
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self.folder, self.tokenizer = folder, tokenizer
-        self.python = peer_python("eole", ["eole==0.6.4", "aiohttp"])
+    def __init__(self, folder: Path, tokenizer: Tokenizer, python: Path | None = None, cudnn: bool = True) -> None:
+        self.folder, self.tokenizer, self.cudnn = folder, tokenizer, cudnn
+        self.python = python.absolute() if python else peer_python("eole", ["eole==0.6.4", "aiohttp"])
         folder.mkdir()
 
     def train(
@@ -93,10 +95,9 @@ class Eole:
             "model": model,
         }
         (self.folder / "eole.yaml").write_text(json.dumps(config))
-        command = self.python.with_name("eole"), "train", "-config", "eole.yaml"
-        done = run(self.python, "-c", _PEAK, *command, cwd=self.folder)
+        done = run(self.python, "-c", _MAIN.format(cudnn=self.cudnn), "train", "-config", "eole.yaml", cwd=self.folder)
         found = re.findall(r"Step\s+(\d+)/.*/\s*(\d+) tok/s;\s*(\d+) sec", done.stderr + done.stdout)
-        return [Report(*map(int, line)) for line in found], 1024 * int(done.stdout.split()[-1])
+        return [Report(*map(int, line)) for line in found], int(done.stdout.split()[-1])
 
     def translate(self, step: int, sources: Iterable[str]) -> list[str]:
         """Greedily, with the checkpoint of `step`."""

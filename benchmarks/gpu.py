@@ -1,143 +1,161 @@
-"""The GPU tests, then each train mode, compiled and not, against a plain nn.Transformer loop. It downloads nothing."""
+"""Training speed on one GPU, beside Eole and an older release. It downloads nothing.
 
-import multiprocessing
+The corpus is synthetic, with 32,000 words and the sentence lengths of the Kyoto corpus. A contender that fails is
+reported, and the others go on. With --device cpu, minute models rehearse every path, and the figures mean nothing.
+"""
+
+import argparse
+import json
+import math
+import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Barrier, Lock
 from typing import Any
 
 import torch
 from common import parser, table
-from steps import stepper
-from torch import nn
+from eole_peer import Eole, network
 
-from transept.core.attention.kernels import without_cudnn_attention
-from transept.core.data.tokenizers import BLANK
-from transept.core.nn.embeddings import sinusoids
-from transept.core.training.step import Stepper
-from transept.core.training.task import Work
+from transept.core.data.tokenizers import SPECIALS, VocabularyTokenizer
+from transept.core.nn.linear import product
+from transept.core.settings.defaults import MODEL_TYPES
+from transept.profiling.flops import product_rate
 
-VOCABULARY, STEPS = 32_000, 40
-MODES = ["nn.Transformer, fp32", "nn.Transformer, bf16"]
-MODES += [f"-trainMode {mode}{compiled}" for mode in ("none", "automp", "manmp") for compiled in ("", " -compile")]
-
-
-def write_corpus(path: Path) -> None:
-    rng = random.Random(0)
-    with path.open("w") as file:
-        for _ in range(40_000):
-            length = rng.randint(8, 50)
-            sides = (
-                " ".join(f"w{rng.randrange(VOCABULARY)}" for _ in range(length + rng.randint(-4, 4))) for _ in range(2)
-            )
-            file.write("\t".join(sides) + "\n")
+ROOT = Path(__file__).resolve().parent.parent
+WORDS = [f"w{number}" for number in range(32_000 - len(SPECIALS))]
+BATCHES = {"small": 10_000, "large": 25_000}
+REHEARSAL = {"layers": 1, "d_model": 16, "heads": 2, "d_ff": 32, "batch_size": 512}
+Result = dict[str, float]
 
 
-def plain_loop(ours: Stepper, autocast: bool) -> Callable[[int], Work]:
-    """Our shape and batches in a plain loop, with fused Adam and our choice of attention kernels."""
-    s = ours.task.settings
-    network = nn.Transformer(
-        s.d_model, s.heads, s.encoder_layers, s.decoder_layers, s.d_ff, s.dropout, batch_first=True, norm_first=True
-    ).cuda()
-    embedding = nn.Embedding(VOCABULARY, s.d_model).cuda()
-    nn.init.normal_(embedding.weight, std=s.d_model**-0.5)
-    waves, parameters = (
-        sinusoids(torch.arange(256), s.d_model).float().cuda(),
-        [*network.parameters(), embedding.weight],
-    )
-    optimizer = torch.optim.Adam(parameters, 1e-4, (0.9, 0.98), 1e-9, fused=True)
+def kyoto_like(count: int) -> list[tuple[str, str]]:
+    """Log-normal lengths, fitted to Kyoto's training split in 32,000 subwords. Words follow Zipf's law."""
+    rng, pairs = random.Random(0), [(" ".join(WORDS[i : i + 30]),) * 2 for i in range(0, len(WORDS), 30)]
 
-    def step(number: int) -> Work:
-        work, ours.loader.state = ours.loader.load(1)
-        batch: Any = work.batches[0]
-        source, _, target = batch.inputs
-        x, y = (
-            nn.functional.dropout(embedding(t) * s.d_model**0.5 + waves[: t.shape[1]], s.dropout)
-            for t in (source, target)
-        )
-        future = nn.Transformer.generate_square_subsequent_mask(y.shape[1], y.device)
-        with torch.autocast("cuda", torch.bfloat16, autocast), without_cudnn_attention():
-            hidden = network(
-                x,
-                y,
-                tgt_mask=future,
-                tgt_is_causal=True,
-                src_key_padding_mask=source == BLANK,
-                memory_key_padding_mask=source == BLANK,
-            )
-            loss = nn.functional.cross_entropy(
-                batch.pick(hidden) @ embedding.weight.T, batch.targets, label_smoothing=0.1
-            )
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        return work
+    def sentence(length: float) -> str:
+        return " ".join(WORDS[int(len(WORDS) ** rng.random()) - 1] for _ in range(max(1, min(255, round(length) - 1))))
 
-    return step
+    for _ in range(count):
+        length = rng.lognormvariate(3.19, 0.78)
+        pairs.append((sentence(length * rng.lognormvariate(-0.28, 0.35)), sentence(length)))
+    return [(pair[0], pair[1]) for pair in pairs]
 
 
-def contender(mode: str, corpus: Path, batch_size: int) -> Callable[[int], Work]:
-    shape: dict[str, Any] = {"datapath": corpus, "tokenizer": "space", "vocab_size": VOCABULARY}
-    shape |= {"device": "cuda:0", "model_type": "small", "batch_size": batch_size}
-    if mode.startswith("nn.Transformer"):
-        ours = stepper(**shape)
-        ours.model.cpu()  # only its batches are used
-        return plain_loop(ours, autocast=mode.endswith("bf16"))
-    ours = stepper(**shape, train_mode=mode.split()[1], compile=mode.endswith("-compile"))
-    return lambda number: ours.step(number, 0.1)[0]
+class Bench:
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self.args, self.scratch, self.gpu = args, scratch, args.device != "cpu"
+        self.pairs = kyoto_like(60_000 if self.gpu else 200)
+        (scratch / "pairs.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in self.pairs))
+        (scratch / "bytes.txt").write_text(" ".join(target for _, target in self.pairs))
+
+    def contenders(self) -> dict[str, dict[str, Any]]:
+        corpus = {"datapath": str(self.scratch / "pairs.tsv"), "tokenizer": "space", "vocab_size": 32_000}
+        sized = {name: corpus | {"model_type": name, "batch_size": size} for name, size in BATCHES.items()}
+        return sized | {
+            "manmp": sized["small"] | {"train_mode": "manmp", "weight_bits": 8, "amp_dtype": "bf16"},
+            "auto": {"datapath": str(self.args.data)},
+            "xl": {"config": "xl-enwik8", "datapath": str(self.scratch / "bytes.txt")},
+        }
+
+    def ours(self, name: str, tree: Path = ROOT, steps: int = 0) -> Result:
+        """With `tree`, an older checkout's step as it stands; otherwise ours, with static shapes and compiled."""
+        settings = {"train_mode": "automp", "device": self.args.device} | self.contenders()[name]
+        settings |= {"static_shapes": True, "compile": self.gpu} if tree == ROOT else {}
+        settings |= {} if self.gpu else REHEARSAL
+        site = Path(tempfile.mkdtemp(dir=self.scratch))
+        (site / "transept").symlink_to(tree)  # its folders are the packages
+        caches = {
+            "TRANSEPT_CACHE": f"cache-{tree == ROOT}",
+            "TORCHINDUCTOR_CACHE_DIR": "inductor",
+            "TRITON_CACHE_DIR": "triton",
+        }
+        environment = os.environ | {"PYTHONPATH": str(site)} | {k: str(self.scratch / v) for k, v in caches.items()}
+        job, start = json.dumps([str(tree), settings, steps or self.args.steps]), time.time()
+        command = [sys.executable, str(ROOT / "benchmarks/gpu_worker.py"), job]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            print(f"{name} in {tree} failed:\n{done.stderr[-3000:]}", file=sys.stderr)
+            return {}
+        result = json.loads(done.stdout)
+        result["startSeconds"] = result.pop("firstStepAt") - start
+        print(name, tree, result, file=sys.stderr)
+        return result
+
+    def eole(self, name: str) -> Result:
+        """The faster of two runs, with cuDNN's attention and without."""
+        size = MODEL_TYPES[name] | ({"batch_size": BATCHES[name]} if self.gpu else REHEARSAL)
+        model = network((size["layers"],) * 2, size["d_model"], size["heads"], size["d_ff"])
+        every = max(1, self.args.steps // 3)
+        training = {"batch_size": size["batch_size"], "train_steps": 4 * every, "log_attention_entropy": False}
+        if self.gpu:
+            training |= {"world_size": 1, "gpu_ranks": [0], "compute_dtype": "bf16", "num_workers": 4}
+            training |= {"batch_size_multiple": 8, "prefetch_factor": 200, "bucket_size": len(self.pairs) // 4}
+        results = []
+        for cudnn in (True, False):
+            tokenizer = VocabularyTokenizer("space", [*SPECIALS, *WORDS], "en")
+            peer = Eole(self.scratch / f"eole-{name}-{cudnn}", tokenizer, self.args.eole, cudnn)
+            try:
+                reports, peak = peer.train(self.pairs, model, every, **training)
+            except SystemExit as failure:
+                print(failure, file=sys.stderr)
+                continue
+            results.append({"tokensPerSecond": max(r.tokens_per_second for r in reports[1:]), "peakBytes": peak})
+        print("Eole", name, results, file=sys.stderr)
+        return max(results, key=lambda result: result["tokensPerSecond"], default={})
 
 
-def measure(mode: str, corpus: Path, batch_size: int, warm: Barrier, turn: Lock) -> list[str]:
-    """All contenders warm up and compile at once. Then each goes over the same batches again, alone."""
-    try:
-        step, start = contender(mode, corpus, batch_size), time.perf_counter()
-        for number in range(STEPS):
-            step(number)
-        torch.cuda.synchronize()
-    except Exception:
-        warm.abort()
-        traceback.print_exc()
-        raise RuntimeError(f"{mode} failed") from None  # the compiler's errors cannot be sent to the parent
-    warming = time.perf_counter() - start
-    warm.wait()
-    with turn:
-        torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
-        tokens = sum(step(number).tokens for number in range(STEPS))
-        torch.cuda.synchronize()
-        speed = tokens / (time.perf_counter() - start)
-    return [f"`{mode}`", f"{speed:,.0f}", f"{torch.cuda.max_memory_allocated() / 2**20:,.0f}", f"{warming:.0f}"]
+def ratio(one: Result, other: Result, key: str = "tokensPerSecond") -> float:
+    return one.get(key, math.nan) / other.get(key, math.nan)
 
 
 def main() -> None:
-    flags = parser(__doc__)
-    flags.add_argument("--batch-size", type=int, default=10_000)
-    flags.add_argument("--jobs", type=int, default=len(MODES), help="contenders that share the GPU's memory at a time")
-    flags.add_argument("--no-tests", action="store_true")
+    flags = parser(__doc__, "Multi30k's folder")
+    flags.add_argument("--baseline", type=lambda path: Path(path).resolve(), help="a checkout of an older release")
+    flags.add_argument("--eole", type=Path, help="a Python interpreter that has Eole 0.6.4")
+    flags.add_argument("--device", choices=("cuda:0", "cpu"), default="cuda:0")
+    flags.add_argument("--steps", type=int, default=100, help="timed steps of each contender")
     args = flags.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("PyTorch sees no GPU here.")
-    if not args.no_tests:
-        tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "4"]
-        subprocess.run(tests, cwd=Path(__file__).parent.parent, check=True)
-    context, rows = multiprocessing.get_context("spawn"), []
-    with tempfile.TemporaryDirectory() as scratch, context.Manager() as shared:
-        corpus = Path(scratch) / "corpus.tsv"
-        write_corpus(corpus)
-        for first in range(0, len(MODES), args.jobs):
-            modes = MODES[first : first + args.jobs]
-            common = corpus, args.batch_size, shared.Barrier(len(modes)), shared.Lock()
-            with context.Pool(len(modes)) as pool:
-                rows += pool.starmap(measure, [(mode, *common) for mode in modes], chunksize=1)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, batches of {args.batch_size} tokens\n")
-    table(["`small`", "tokens a second", "peak MiB", "seconds of the first pass"], rows)
+    if args.device != "cpu" and not torch.cuda.is_available():
+        sys.exit("PyTorch sees no GPU here. --device cpu rehearses the benchmark.")
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
+        bench = Bench(args, Path(scratch))
+        cold, names = bench.ours("small"), list(bench.contenders())
+        if bench.gpu:  # the others compile side by side, into the cache
+            list(pool.map(lambda name: bench.ours(name, steps=args.steps // 2), names[1:]))
+        ours = {name: bench.ours(name) for name in names}
+        old = {name: bench.ours(name, args.baseline) if args.baseline else {} for name in ("auto", "xl")}
+        eole = {name: bench.eole(name) if args.eole else {} for name in BATCHES}
+    limit = {"flopsPerSecond": product_rate(torch.device(args.device), torch.bfloat16, product)}
+    small, large = ours["small"], ours["large"]
+    rows = [
+        ("`small`: times Eole", ratio(small, eole["small"]), "3"),
+        ("`small`: share of the product rate", ratio(small, limit, "flopsPerSecond"), "0.25"),
+        ("`small`: share of the time that the GPU is busy", small.get("busyShare", math.nan), "0.95"),
+        ("`large`: times Eole", ratio(large, eole["large"]), "1.5"),
+        ("`large`: share of the product rate", ratio(large, limit, "flopsPerSecond"), "0.45"),
+        ("`large`: times Eole's memory", ratio(large, eole["large"], "peakBytes"), "at most 1"),
+        ("`auto` on Multi30k: times the baseline", ratio(ours["auto"], old["auto"]), "5"),
+        ("`manmp`, 8 bits: times `automp`", ratio(ours["manmp"], small), "0.7"),
+        ("`xl-enwik8`: times the baseline", ratio(ours["xl"], old["xl"]), "1.5"),
+        ("seconds to the first step, empty caches", cold.get("startSeconds", math.nan), "under 60"),
+        ("seconds to the first step, warm caches", small.get("startSeconds", math.nan), "under 15"),
+    ]
+    where = torch.cuda.get_device_name() if bench.gpu else "A rehearsal on the CPU"
+    print(f"{where}, torch {torch.__version__}; bf16 products run at {limit['flopsPerSecond'] / 1e12:.1f} TFLOP/s\n")
+    table(
+        ["", "real target tokens a second"],
+        ([n, f"{r['tokensPerSecond']:,.0f}" if r else "failed"] for n, r in ours.items()),
+    )
+    table(
+        ["", "measured", "target"],
+        ([name, "not measured" if math.isnan(x) else f"{x:.2f}", aim] for name, x, aim in rows),
+    )
+    sys.exit(not all(ours.values()))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def saved_bytes(driven: Stepper) -> int:
     """What is still held when the forward pass ends."""
     batch, optimizers = driven.task.batches.read(None, 1)[0].batches[0], driven.optimizers
     with MemoryTracker(optimizers.parameters, optimizers.tensors, str) as tracker, driven.precision.forward():
-        hidden = driven.task.forward(driven.model, batch)
+        hidden = driven.task.forward(driven.model, batch, [])
     del hidden
     return tracker.held("activations")
 

@@ -54,9 +54,9 @@ class LanguageTask(Task):
         self.fingerprint = digest(self.train.key, self.valid.key)
         self.settings = s = with_model_type(s, len(self.train), ranks.device)
         with torch.device("meta"):
-            has_memory = build_attention(AttentionConfig.of(s), causal=True).memory_length() > 0
+            memory_length = build_attention(AttentionConfig.of(s), causal=True).memory_length()
         self.windows = s.select(WindowConfig)
-        self.batches = WindowStream(self.train, self.windows, ranks, lanes=has_memory or s.ext_len > 0)
+        self.batches = WindowStream(self.train, self.windows, ranks, memory_length)
 
     def build_model(self) -> Decoder:
         return build_model(ModelConfig.of(self.settings), self.tokenizers)

@@ -37,12 +37,11 @@ def window_batch(stream: Stream, starts: np.ndarray, length: int, extra: int) ->
 class WindowStream(EpochStream):
     """Training batches. Each epoch starts at a random offset.
 
-    With `lanes`, each row goes on where it left off, for models that look back past their window. Otherwise the
-    windows are shuffled.
+    For a model that looks back past its window, each row goes on where it left off. Otherwise the windows are shuffled.
     """
 
-    def __init__(self, stream: Stream, config: WindowConfig, ranks: Ranks, lanes: bool) -> None:
-        self.stream, self.ranks, self.lanes = stream, ranks, lanes
+    def __init__(self, stream: Stream, config: WindowConfig, ranks: Ranks, memory_length: int) -> None:
+        self.stream, self.ranks, self.looks_back = stream, ranks, memory_length + config.ext_len
         self.context, self.ext_len, self.seed = config.context, config.ext_len, config.seed
         self.windows = len(stream) // self.context - (len(stream) >= 2 * self.context)
         if not self.windows:
@@ -62,13 +61,13 @@ class WindowStream(EpochStream):
         starts = self.starts(epoch, index)[share_of(self.rows, self.ranks.rank, self.ranks.size)]
         parts, extra = np.array_split(starts, min(split, len(starts))), min(self.ext_len, index * self.context)
         batches = [window_batch(self.stream, part, self.context, extra) for part in parts]
-        return Work(batches, self.rows * self.context, resets_memory=index == 0)
+        return Work(batches, self.rows * self.context, index == 0, transient=index * self.context < self.looks_back)
 
     def starts(self, epoch: int, index: int) -> np.ndarray:
         if self._drawn[0] != epoch:
             rng, count = np.random.default_rng([self.seed, epoch]), self.steps_per_epoch * self.rows
-            offset = rng.integers(self.slack + 1 + (self.windows - count) * self.context * self.lanes)
-            order = np.arange(count) if self.lanes else rng.permutation(self.windows)[:count]
+            offset = rng.integers(self.slack + 1 + (self.windows - count) * self.context * bool(self.looks_back))
+            order = np.arange(count) if self.looks_back else rng.permutation(self.windows)[:count]
             self._drawn = epoch, offset + self.context * order.reshape(self.rows, -1)
         return self._drawn[1][:, index]
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from transept.core.attention.kernels import segment_mask
 from transept.core.attention.state import LayerState
 from transept.core.data.tokenizers import Tokenizer
 from transept.core.nn.loss import SoftmaxOutput
@@ -34,6 +35,19 @@ class Transformer(Model):
         encoded = self.encode(source, source_mask)
         states = [LayerState(source=encoded, source_keep=source_mask) for _ in self.decoder.layers]
         return self.decoder(self.target_embeddings(target), states)
+
+    def forward_packed(self, source: Tensor, target: Tensor) -> Tensor:
+        """The same for rows of several pairs, each of which gets the hidden states that it would have alone.
+
+        Both are [batch, 3, length]: tokens, segments and positions. A pair has one segment number, and padding has 0.
+        """
+        source, source_segments, source_positions = source.unbind(1)
+        target, segments, positions = target.unbind(1)
+        state = LayerState(positions=source_positions, packed_mask=segment_mask(source_segments, source_segments))
+        encoded = self.encoder(self.source_embeddings(source, source_positions), [state] * len(self.encoder.layers))
+        masks = segment_mask(segments, segments).tril(), segment_mask(segments, source_segments)
+        state = LayerState(source=encoded, positions=positions, packed_mask=masks[0], packed_source_mask=masks[1])
+        return self.decoder(self.target_embeddings(target, positions), [state] * len(self.decoder.layers))
 
 
 def build_model(config: ModelConfig, tokenizers: list[Tokenizer]) -> Transformer:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from transept.core.attention.adaptive import span_metrics
 from transept.core.data.cache import cached_value, digest
 from transept.core.data.config import DataConfig
@@ -13,9 +15,9 @@ from transept.core.data.tokenizers import Tokenizer
 from transept.core.runtime.log import log
 from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
-from transept.core.training.task import Task
+from transept.core.training.task import Batch, Memory, Task
 from transept.core.transformer.config import ModelConfig
-from transept.mt.data.batching import BatchPlan, PaddedStream, collate
+from transept.mt.data.batching import BatchPlan, PackedStream, PaddedStream, collate
 from transept.mt.data.corpus import Corpus, in_memory, no_split, open_corpus
 from transept.mt.data.pairs import Pair
 from transept.mt.data.tokenized import corpus_tokenizers, tokenize
@@ -65,11 +67,15 @@ class TranslationTask(Task):
         texts, skipped = corpus.valid, set(self.valid.skipped.tolist())
         listed = cached_value(digest("texts", texts.key), lambda: list(texts.read()))
         self.valid_texts = [pair for index, pair in enumerate(listed) if index not in skipped]
-        self.batches = PaddedStream(self.train, self.tokenizers, ranks, s.batch_size, s.seed)
+        stream = PackedStream if s.static_shapes else PaddedStream
+        self.batches = stream(self.train, self.tokenizers, ranks, s.batch_size, s.seed)
         self.valid_plan = BatchPlan(self.valid, min(s.batch_size, VALID_BATCH_TOKENS), s.seed)
 
     def build_model(self) -> Transformer:
         return build_model(ModelConfig.of(self.settings), self.tokenizers)
+
+    def forward(self, model: Any, batch: Batch, memory: Memory) -> tuple[Tensor, Memory]:
+        return (model.forward_packed if self.settings.static_shapes else model)(*batch.inputs), []
 
     def validate(self, model: Transformer, max_batches: int) -> dict[str, Any]:
         # Batches are sorted by length, so a capped validation takes them from all over.

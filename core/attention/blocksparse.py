@@ -34,7 +34,9 @@ class BlockSparseAttention(Attention):
         if q.shape[2] < k.shape[2]:
             return self._attend_last(q, k, v)
         length, p = q.shape[2], self.dropout.rate
-        tiles = plan(self.pattern, -(-length // self.pattern.block), q.device)
+        # The compiler would trace through the plan's cache, and build the plan on the host at every step.
+        cached_plan = torch.compiler.disable(plan) if torch.compiler.is_compiling() else plan
+        tiles = cached_plan(self.pattern, -(-length // self.pattern.block), q.device)
         attention_mask = state.keep
         if attention_mask is None and not self.causal and length % self.pattern.block:
             attention_mask = torch.ones(
@@ -69,13 +71,10 @@ class BlockSparseAttention(Attention):
             for x in (k, v)
         )
         queries = pad(q, (0, 0, 0, sum(query_counts) - length)).flatten(0, 1).split(query_counts, 1)
-        real = (
-            None
-            if attention_mask is None
-            else (attention_mask.gather(1, at.clamp(max=length - 1).flatten(1)).view(at.shape) & (at < length))
-            .flatten(0, 1)
-            .split(key_counts, 1)
-        )
+        real = None
+        if attention_mask is not None:
+            gathered = attention_mask.gather(1, at.clamp(max=length - 1).flatten(1)).view(at.shape) & (at < length)
+            real = gathered.flatten(0, 1).split(key_counts, 1)
         for index, mask in enumerate(tiles.masks):
             count = mask.shape[1]
             visible = mask if len(mask) == 1 else mask.repeat(batch * heads // len(mask), 1, 1, 1)

@@ -24,6 +24,8 @@ class DenseAttention(Attention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: LayerState) -> Tensor:
         q = q if self.scale_scores else q * self.d_head**0.5
+        if state.packed_mask is not None:
+            return attend(q, k, v, state.packed_mask, False, self.dropout.rate, self._bias(q, k))
         return attend(q, k, v, key_mask(state.keep), self.causal, self.dropout.rate, self._bias(q, k))
 
     def _bias(self, q: Tensor, k: Tensor) -> Tensor | None:
@@ -62,12 +64,14 @@ class CrossAttention(nn.Module):
         """x [batch · beam, length, d_model]. A sentence's hypotheses share one copy of its keys."""
         source, q = state.source, self.query(x)
         q = q if self.scale_scores else q * self.d_head**0.5
-        if self.training and state.cache is None and source is not None and suits(x, source, self.heads, self.d_head):
+        plain = state.cache is None and state.packed_source_mask is None
+        if self.training and plain and source is not None and suits(x, source, self.heads, self.d_head):
             projections = [q, self.key_value(source)]
             return self.output(short_attention(projections, self.heads, state.source_keep, self.dropout.rate))
         k, v = state.source_cache or split_heads(self.key_value(source), self.heads, self.d_head)
         if state.cache is not None and not state.source_cache:
             k, v = state.source_cache = [k.contiguous(), v.contiguous()]
         q = q.view(k.shape[0], -1, self.heads, self.d_head).transpose(1, 2)
-        context = attend(q, k, v, key_mask(state.source_keep), p=self.dropout.rate)
+        visible = key_mask(state.source_keep) if state.packed_source_mask is None else state.packed_source_mask
+        context = attend(q, k, v, visible, p=self.dropout.rate)
         return self.output(join_heads(context)).view(x.shape)

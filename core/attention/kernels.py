@@ -31,6 +31,12 @@ def key_mask(attention_mask: Tensor | None) -> Tensor | None:
     return None if attention_mask is None else attention_mask[:, None, None, :]
 
 
+def segment_mask(queries: Tensor, keys: Tensor) -> Tensor:
+    """[batch, 1, queries, keys] from segment numbers. Padding, numbered 0, sees every key, as a softmax needs one."""
+    queries = queries[:, None, :, None]
+    return (queries == keys[:, None, None, :]) | (queries == 0)
+
+
 def attend(
     q: Tensor,
     k: Tensor,

@@ -57,6 +57,9 @@ class LayerState:
     seen: Tensor | None = None
     choices: Tensor | None = None  # a backend's discrete choices, which a replay of this call must reuse
     positions: Tensor | None = None  # [batch or 1, length]; None if they count from 0
+    # For rows of several sentences, which only dense attention is given: [batch, 1, length, keys].
+    packed_mask: Tensor | None = None  # causal already, in a decoder
+    packed_source_mask: Tensor | None = None
 
     def positions_of(self, x: Tensor) -> Tensor:
         return torch.arange(x.shape[1], device=x.device)[None] if self.positions is None else self.positions

@@ -1,5 +1,6 @@
 """The output projection and its loss, computed together in chunks so that the full logits never exist."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,38 +10,56 @@ from torch.nn.functional import pad
 from transept.core.nn.linear import Linear, product, weight_gradient
 from transept.core.nn.native.library import call, runs_natively
 
+IGNORED = -100  # the target of padding, in a batch of static shape
+
+ChunkResult = tuple[Tensor, Tensor, Tensor | None]
+ChunkLoss = Callable[[Tensor, Tensor, Tensor | None, Tensor, float], ChunkResult]
+
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
     """A CPU wants the logits in its cache; a GPU wants few, large launches."""
     return 512 if device.type == "cpu" else min(4096, max(512, (1 << 27) // vocabulary))
 
 
-def _plain_chunk(
-    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The summed loss, less the mean logit's share; its gradient at the logits; and at the bias.
+def eager_chunk(
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float, padded: bool = False
+) -> ChunkResult:
+    """The summed loss, without smoothing's term in the mean logit; its gradient at the logits; and at the bias.
 
-    Rows of `x` past the targets are padding.
+    Rows of `x` past the targets do not count, and nor, if `padded`, do those whose target is IGNORED.
     """
+    if runs_natively(x):
+        return _native_chunk(x, weight, bias, targets, smoothing)
     count, exact = len(targets), torch.promote_types(x.dtype, torch.float32)
-    logits, wanted = product(x, weight, bias), (torch.arange(count, device=x.device), targets)
+    logits, wanted = product(x, weight, bias), (torch.arange(count, device=x.device), targets.clamp(min=0))
     grad = logits.softmax(-1)
     # The largest probability never underflows, so it gives the log-sum-exp in any precision.
     log_sum = logits.amax(-1).to(exact) - grad.amax(-1).to(exact).log()
-    loss = (log_sum[:count] - (1 - smoothing) * logits[wanted].to(exact)).sum()
+    loss = (log_sum[:count] - (1 - smoothing) * logits[wanted].to(exact)).where(targets != IGNORED, 0).sum()
     grad[wanted] -= 1 - smoothing
     if smoothing:
         grad -= smoothing / len(weight)
+    if padded:
+        grad[:count] *= (targets != IGNORED)[:, None]
     grad[count:].zero_()
     return loss, grad, None if bias is None else grad.sum(0)
 
 
-def _fused_chunk(
-    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The same, in one pass over the logits."""
+def fusable_chunk(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float) -> ChunkResult:
+    """The same with nothing done in place, so that torch.compile fuses all that follows the product."""
+    targets = pad(targets, (0, len(x) - len(targets)), value=IGNORED)[:, None]
+    logits, real = product(x, weight, bias).to(torch.promote_types(x.dtype, torch.float32)), targets != IGNORED
+    log_sum = logits.logsumexp(1, keepdim=True)
+    loss = (log_sum - (1 - smoothing) * logits.gather(1, targets.clamp(min=0))).where(real, 0).sum()
+    one_hot = torch.arange(len(weight), device=x.device) == targets
+    grad = ((logits - log_sum).exp() - (1 - smoothing) * one_hot - smoothing / len(weight)).where(real, 0).to(x.dtype)
+    return loss, grad, None if bias is None else grad.sum(0)
+
+
+def _native_chunk(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float) -> ChunkResult:
+    """The same, in one pass over the logits by the CPU's kernel."""
     count, words, threads = len(targets), len(weight), torch.get_num_threads()
-    if targets.min() < 0 or targets.max() >= words:
+    if targets.where(targets != IGNORED, 0).min() < 0 or targets.max() >= words:
         raise IndexError(f"A target lies outside the vocabulary of {words}.")
     grad, losses, grad_bias = product(x, weight), x.new_empty(count), x.new_zeros(threads, words)
     bias, targets = x.new_zeros(words) if bias is None else bias.contiguous(), targets.long().contiguous()
@@ -60,6 +79,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         smoothing: float,
+        chunk_loss: ChunkLoss,
         dtype: torch.dtype,
     ) -> Tensor:
         vocabulary, exact = len(weight), weight.dtype
@@ -67,17 +87,15 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight)
         grad_bias = None if bias is None else torch.zeros_like(bias)
         # Smoothing's share of the loss needs only the mean logit, which is linear in the hidden states.
-        total = -smoothing * (hidden.sum(0, dtype=exact) @ weight.mean(0))
-        if bias is not None:
-            total -= smoothing * len(hidden) * bias.mean()
+        real = (targets != IGNORED).to(exact)
+        total = -smoothing * (real @ (hidden.to(exact) @ weight.mean(0) + (0 if bias is None else bias.mean())))
         rows = chunk_rows(vocabulary, hidden.device)
         for start in range(0, len(hidden), rows):
             x = hidden[start : start + rows].to(dtype)
             count = len(x)
             if x.is_cpu:  # few shapes, for the reason that `padded_rows` gives
                 x = pad(x, (0, 0, 0, -count % 32))
-            chunk = _fused_chunk if runs_natively(x) else _plain_chunk
-            loss, grad, column_sums = chunk(x, low_weight, low_bias, targets[start : start + rows], smoothing)
+            loss, grad, column_sums = chunk_loss(x, low_weight, low_bias, targets[start : start + rows], smoothing)
             total += loss
             grad_hidden[start : start + rows] = product(grad, low_weight.t())[:count]
             grad_weight += weight_gradient(grad, x)
@@ -88,17 +106,19 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None, None
+        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None, None, None
 
 
-def projected_cross_entropy(projection: Linear, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+def projected_cross_entropy(
+    projection: Linear, hidden: Tensor, targets: Tensor, smoothing: float = 0.0, chunk_loss: ChunkLoss = eager_chunk
+) -> Tensor:
     """The summed, label-smoothed cross-entropy of projection(hidden [tokens, width]) with targets [tokens]."""
     hidden, weight, bias = projection.operands(hidden)
-    kind = hidden.device.type
+    kind, arguments = hidden.device.type, (hidden, weight, bias, targets, smoothing, chunk_loss)
     if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return _ProjectedCrossEntropy.apply(hidden, weight, bias, targets, smoothing, weight.dtype)
+        return _ProjectedCrossEntropy.apply(*arguments, weight.dtype)
     with torch.autocast(kind, enabled=False):
-        return _ProjectedCrossEntropy.apply(hidden, weight, bias, targets, smoothing, torch.get_autocast_dtype(kind))
+        return _ProjectedCrossEntropy.apply(*arguments, torch.get_autocast_dtype(kind))
 
 
 class Output(nn.Module):
@@ -131,12 +151,13 @@ class SoftmaxOutput(Output):
     def __init__(self, d_model: int, vocabulary: int, bias: bool, tied: nn.Embedding | None) -> None:
         super().__init__()
         self.vocabulary = vocabulary
+        self.chunk_loss: ChunkLoss = eager_chunk  # the trainer changes it for static shapes
         self.projection = Linear(d_model, vocabulary, bias)
         if tied is not None:
             self.projection.weight = tied.weight
 
     def loss(self, hidden: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        return projected_cross_entropy(self.projection, hidden, targets, smoothing)
+        return projected_cross_entropy(self.projection, hidden, targets, smoothing, self.chunk_loss)
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         logits = self.projection(hidden)

@@ -48,11 +48,14 @@ class Optimizers:
             nn.utils.clip_grads_with_norm_(self.parameters, self.clip_norm, norm)
         return norm
 
-    def step(self, lr_scale: float, skip: Tensor | None = None) -> None:
-        """Update at `lr_scale` times the peak rates. `skip` is for optimizers that `skips_on_device`."""
+    def step(self, lr_scale: float | Tensor, skip: Tensor | None = None) -> None:
+        """Update at `lr_scale` times the peak rates. `skip`, and a tensor for the scale, need `skips_on_device`."""
+        capturing = self.parameters[0].is_cuda and torch.cuda.is_current_stream_capturing()
         for part, peak in self.parts:
             for group in part.param_groups:
                 group["lr"] = peak * lr_scale
+                if "capturable" in group:  # fused Adam is the same either way, but must be told
+                    group["capturable"] = capturing
             if skip is not None and part.defaults.get("fused", True):  # the meta device has no fused Adam
                 vars(part).update(found_inf=skip.float(), grad_scale=None)  # as torch.amp.GradScaler tells it
             part.step()
@@ -62,7 +65,10 @@ class Optimizers:
         return [slot for slot in slots if isinstance(slot, Tensor)]
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [part.state_dict() for part, _ in self.parts]
+        states = [part.state_dict() for part, _ in self.parts]
+        for group in (group for state in states for group in state["param_groups"]):
+            group["lr"] = 0.0  # each step sets it, and a tensor here may belong to a CUDA graph
+        return states
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         for (part, _), state in zip(self.parts, states):

@@ -64,8 +64,9 @@ class Muon(_Rule):
         for shape in dict.fromkeys(p.shape for p in parameters):
             members = [i for i, p in enumerate(parameters) if p.shape == shape]
             updates = orthogonalize(torch.stack([directions[i] for i in members]))
-            updates = updates if skipped is None else updates * ~skipped
             rate = group["lr"] * math.sqrt(max(1, shape[0] / shape[1]))
+            if skipped is not None:  # the rate may be a tensor too, which `alpha` cannot be
+                updates, rate = updates * (rate * ~skipped), 1
             torch._foreach_add_([parameters[i] for i in members], updates.unbind(), alpha=-rate)
 
 

@@ -94,6 +94,9 @@ def _refuse_conflicts(s: Settings) -> None:
         f"-attentionOptions is for registered backends; {s.attention} has flags of its own.": (
             s.attention_options and s.attention in BACKEND_SETTINGS
         ),
+        f"-staticShapes packs several pairs into a row, which needs -attention dense, not {s.attention}.": (
+            s.static_shapes and s.task == "mt" and s.attention != "dense"
+        ),
         "-betas takes two numbers.": len(s.betas) != 2,
         "-sameLength needs a -memLen above 0.": s.same_length and not s.mem_len,
         "-attnType 2 means sinusoids at the input. Leave out -positions.": (

@@ -48,6 +48,7 @@ class PrecisionSettings:
         choices=("auto", "bf16", "fp16", "storage"),
         when={"train_mode": ("automp", "manmp")},
     )
+    tf32: bool = option(False, "let a GPU's fp32 products round their inputs to TF32", adjustable=True)
     weight_bits: int = option(16, "width of weights", low=2, high=16, when=MANMP)
     activation_bits: int = option(8, "width of activations", low=2, high=16, when=MANMP)
     requantize_outputs: bool = option(False, "quantize each layer's output too", when=MANMP)
@@ -88,7 +89,13 @@ class RunSettings:
     reduce_dtype: str = option(
         "fp32", "type in which ranks exchange gradients", choices=("fp32", "bf16", "fp16"), adjustable=True
     )
-    compile: bool = option(False, "compile the layers with torch.compile", adjustable=True)
+    static_shapes: bool = option(False, "batches of fixed shapes, so that a GPU can compile and capture the step")
+    compile: bool = option(
+        False, "compile the layers with torch.compile (on with -staticShapes, for a long run on a GPU)", adjustable=True
+    )
+    cuda_graph: bool = option(
+        True, "replay each step as one CUDA graph", when={"static_shapes": (True,)}, adjustable=True
+    )
     profile: int = option(0, "record this many steps after a warm-up, write profile.html, and stop")
     profile_warmup: int = option(5, "steps before -profile starts to record", low=1)
     profile_layers: bool = option(False, "add a range for each layer and its attention", adjustable=True)

@@ -21,7 +21,7 @@ _DESCRIPTIONS = {
 
 class Precision:
     def __init__(self, settings: PrecisionSettings, device: torch.device) -> None:
-        self.device, self.kind = device, "fp32"
+        self.device, self.kind, self.tf32 = device, "fp32", settings.tf32
         if settings.amp_dtype != "auto":
             self.kind = settings.amp_dtype
         elif settings.train_mode == "automp":
@@ -30,7 +30,8 @@ class Precision:
 
     def __str__(self) -> str:
         emulated = self.kind in DTYPES and not computes_in(DTYPES[self.kind], self.device)
-        return _DESCRIPTIONS[self.kind] + (", which this device only emulates, slowly" if emulated else "")
+        products = f", with TF32 {'on' if self.tf32 else 'off'}" if self.device.type == "cuda" else ""
+        return _DESCRIPTIONS[self.kind] + products + (", which this device only emulates, slowly" if emulated else "")
 
     def kernels(self) -> AbstractContextManager[None]:
         """Pins the attention kernels. The backward pass needs it too: a recomputed layer must meet the same ones."""
@@ -47,6 +48,22 @@ class Precision:
             if self.kind == "storage" or (self.kind == "bf16" and self.device.type == "cpu"):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_narrow, _widen))
             yield
+
+
+@contextmanager
+def pinned_tf32(allowed: bool, device: torch.device) -> Iterator[None]:
+    """Sets whether a GPU's fp32 products may use TF32, whatever the program or its container had chosen."""
+    if device.type != "cuda":
+        yield
+        return
+    matmul = torch.backends.cuda.matmul
+    # PyTorch has an old switch and a new one. The old sets both, and can be read only while they agree.
+    before, matmul.allow_tf32 = matmul.fp32_precision, allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before == "tf32"
+        matmul.fp32_precision = before
 
 
 def _narrow(saved: Tensor) -> tuple[Tensor, torch.dtype]:

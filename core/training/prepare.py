@@ -1,13 +1,17 @@
 """All that is done to a plain model for training, in the one order that works."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from transept.core.checkpoint.format import load_weights
+from transept.core.nn.loss import SoftmaxOutput, eager_chunk, fusable_chunk
 from transept.core.quantization.aware import is_range, make_quantization_aware
 from transept.core.quantization.scheme import Scheme
 from transept.core.runtime.ranks import Ranks
@@ -19,7 +23,9 @@ from transept.profiling.modules import annotate
 class Preparation:
     scheme: Scheme | None = None  # for quantization-aware training
     quant_start_step: int = 0
+    static_shapes: bool = False
     compile: bool = False
+    compile_static: bool = False  # for each shape, rather than once for all
     recompute: bool = False
     profile_layers: bool = False
 
@@ -34,8 +40,22 @@ def prepare(model: nn.Module, how: Preparation, ranks: Ranks, weights: dict[str,
     model.to(ranks.device)
     for name, module in model.named_modules():
         if isinstance(module, Stack) and how.compile:
-            module.run_layer = torch.compile(module.run_layer, dynamic=True)
+            module.run_layer = torch.compile(module.run_layer, dynamic=not how.compile_static)
         if isinstance(module, Stack) and how.recompute:
             module.run_layer = partial(checkpoint, module.run_layer, use_reentrant=False)
+        if isinstance(module, SoftmaxOutput) and how.static_shapes:
+            fused = how.compile_static
+            module.chunk_loss = (
+                torch.compile(fusable_chunk, dynamic=False) if fused else partial(eager_chunk, padded=True)
+            )
         if how.profile_layers and (isinstance(module, Layer) or name.endswith("attention")):
             annotate(module, name)
+
+
+@contextmanager
+def static_compilation(enabled: bool) -> Iterator[None]:
+    """The context of a step whose layers are compiled for each shape. One compilation serves every layer of a kind."""
+    # Two kinds of layer in two shapes, before and after quantization starts, would use up the default limit of 8.
+    config: Any = torch.compiler.config
+    with config.patch(recompile_limit=64), torch.compiler.set_stance("default" if enabled else "force_eager"):
+        yield

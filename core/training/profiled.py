@@ -43,7 +43,7 @@ class ProfilingTrainer(Trainer):
         if self.synchronized:
             self.timers = Timers(partial(synchronize, self.ranks.device))
         self.found: dict[str, Any] = {"steps": 0, "tokens": 0, "slots": 0, "padding": 0}
-        self._slots = 0
+        self._step_slots = 0
 
     @property
     def finished(self) -> str:
@@ -69,10 +69,10 @@ class ProfilingTrainer(Trainer):
             nvtx.end_range(self._capture)
 
     def count(self, work: Work) -> None:
-        self._slots = sum(batch.slots for batch in work.batches)
+        self._step_slots = sum(batch.slots for batch in work.batches)
         if self.progress.step in self.timed:
             padding = sum(batch.padding for batch in work.batches)
-            for key, more in (("steps", 1), ("tokens", work.tokens), ("slots", self._slots), ("padding", padding)):
+            for key, more in (("steps", 1), ("tokens", work.tokens), ("slots", self._step_slots), ("padding", padding)):
                 self.found[key] += more
         super().count(work)
 
@@ -88,7 +88,7 @@ class ProfilingTrainer(Trainer):
     def _flops(self) -> Iterator[None]:
         with listening(None), plain_kernels(), flop_counter() as counter:
             yield
-        self.found["flopsPerSlot"] = counter.get_total_flops() / self._slots
+        self.found["flopsPerSlot"] = counter.get_total_flops() / self._step_slots
 
     @contextmanager
     def _operators(self) -> Iterator[None]:

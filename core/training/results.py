@@ -36,6 +36,8 @@ def summarize(trainer: Trainer, began: float) -> dict[str, Any]:
         "seconds": time.perf_counter() - began,
         "trainingSeconds": p.step_seconds,
         "tokensPerSecond": p.tokens / p.step_seconds,
+        "paddingShare": p.padding / p.slots if p.slots else None,
+        "batchShapes": len(p.shapes),
         "peakMemoryBytes": int(peak),
         "validationLoss": p.validation["loss"] if p.validation else None,
         "validation": p.validation,

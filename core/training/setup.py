@@ -32,12 +32,13 @@ from transept.core.settings import Settings, loading
 from transept.core.settings.defaults import planned_steps, with_schedule
 from transept.core.settings.training import OptimizerSettings, PrecisionSettings
 from transept.core.training.memory_plan import plan_split
-from transept.core.training.precision import Precision
+from transept.core.training.precision import Precision, pinned_tf32
 from transept.core.training.prepare import Preparation, prepare
 from transept.core.training.profiled import ProfilingTrainer
 from transept.core.training.reporting import require_tensorboard
 from transept.core.training.results import count_parameters, summarize, write_results
 from transept.core.training.step import OUT_OF_MEMORY, StepConfig, Stepper
+from transept.core.training.step_plan import plan_steps, with_compiling
 from transept.core.training.task import Task
 from transept.core.training.trainer import Trainer, TrainerConfig
 
@@ -109,7 +110,8 @@ def _run_rank(settings: Settings, start: Checkpoint | None, make_task: TaskMaker
         logfile = logging.handlers.MemoryHandler(capacity=1)
         stack.enter_context(attached(logfile))
         task = make_task(settings, start.tokenizers if start else None, ranks)
-        stepper = build_stepper(task, start)
+        stack.enter_context(pinned_tf32(settings.tf32, ranks.device))
+        stepper = stack.enter_context(closing(build_stepper(task, start)))
         folder = stack.enter_context(claim_folder(settings.out_dir, settings.resume)) if ranks.leads else None
         if folder:
             handler = logging.FileHandler(folder / "logfile", encoding="utf-8", errors="backslashreplace")
@@ -139,24 +141,33 @@ def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
     other_ranks = resumed and len(resumed["splits"]) != ranks.size
     if start and other_ranks and task.settings.batch_split == start.settings.batch_split:
         task.settings = replace(task.settings, batch_split=0)
+    task.settings = with_compiling(
+        task.settings, ranks.device, planned_steps(task.settings, task.batches.steps_per_epoch)
+    )
     task.settings = s = replace(task.settings, batch_split=plan_split(task))
     if s.reduce_dtype != "fp32" and ranks.size == 1 and not s.resume:
         raise UserError("-reduceDtype has no effect on one device. Leave it out.")
+    if s.tf32 and ranks.device.type != "cuda" and not s.resume:
+        raise UserError("-tf32 has no effect on a CPU. Leave it out.")
     torch.default_generator.manual_seed(s.seed)
     model = task.build_model()
     scheme = Scheme.of(s) if s.train_mode == "manmp" else None
-    prepare(model, s.select(Preparation, scheme=scheme), ranks, start.weights if start else None)
-    optimizers, precision = (
-        Optimizers(model, s.select(OptimizerSettings)),
-        Precision(s.select(PrecisionSettings), ranks.device),
+    precision = Precision(s.select(PrecisionSettings), ranks.device)
+    plan = plan_steps(s, ranks.device, precision.kind)
+    how = s.select(Preparation, scheme=scheme, compile_static=plan.compile_static)
+    prepare(model, how, ranks, start.weights if start else None)
+    config = s.select(
+        StepConfig, capturable=plan.capturable, cuda_graph=plan.cuda_graph, compile_static=plan.compile_static
     )
-    stepper = Stepper(task, model, optimizers, precision, s.select(StepConfig))
+    stepper = Stepper(task, model, Optimizers(model, s.select(OptimizerSettings)), precision, config)
     where = describe(ranks.device) + (f" × {ranks.size} ranks" if ranks.size > 1 else "")
     if ranks.device.type == "cpu":
         where += ", with fused kernels" if library() else ", without fused kernels"
     log.info(f"Model: {count_parameters(model):,} parameters, {s.attention} attention, on {where}.")
     rounded = f"{scheme}, simulated in " if scheme else ""
     log.info(f"-trainMode {s.train_mode}: {rounded}{stepper.precision}.")
+    if plan.description:
+        log.info(plan.description)
     return stepper
 
 

@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from transept.core.optim.optimizers import Optimizers
 from transept.core.runtime.log import log
 from transept.core.runtime.ranks import share_of
 from transept.core.training.all_reduce import GradientReducer
+from transept.core.training.cuda_graphs import CudaGraphs, Step, StepInputs, StepOutputs
 from transept.core.training.loader import Loader
 from transept.core.training.precision import DTYPES, Precision
+from transept.core.training.prepare import static_compilation
 from transept.core.training.task import Batch, Memory, Model, Task, Work
 from transept.profiling.ranges import span
 
@@ -29,6 +32,10 @@ class StepConfig:
     label_smoothing: float
     batch_split: int
     reduce_dtype: str
+    quant_start_step: int
+    capturable: bool  # the step is to read nothing on the host, and takes its scalars as tensors
+    cuda_graph: bool
+    compile_static: bool
 
 
 class Stepper:
@@ -44,50 +51,75 @@ class Stepper:
         self.memory: Memory = []  # of this rank's rows
         dtype = DTYPES.get(config.reduce_dtype, torch.float32)
         self.reducer = GradientReducer(model, dtype) if self.ranks.size > 1 else None
+        self.graphs = CudaGraphs(self.ranks.device) if config.cuda_graph else None
         self._hooks = [module for module in model.modules() if isinstance(module, StepAware)]
 
     def step(self, number: int, lr_scale: float) -> tuple[Work, Tensor, Tensor]:
         """Take step `number`, from 0. Returns its work, this rank's summed loss, and the gradient's norm."""
         for module in self._hooks:
             module.start_step(number)
-        while True:
+        outputs = None
+        while outputs is None:
             with span("Data"):
                 work, following = self.loader.load(self.split)
-                self.optimizers.zero_grad()
+                inputs = self._inputs(work, lr_scale)
                 self._seed(number, self.ranks.rank)
-            try:
-                loss, memories = self._gradients(work, [] if work.resets_memory else self.memory)
-            except torch.OutOfMemoryError:
-                self._split_further(work)
-                continue
-            with span("Optimizer step"):
-                norm = self.optimizers.clip(self.loss_scale.value if self.loss_scale else 1)
-                if self.loss_scale and self.loss_scale.retry(math.isfinite(norm)):
-                    continue  # the same batch again; every rank sees the same norm, so all retry
-                self._update(number, lr_scale, norm)
-                self.memory.clear()  # first, as it can be gigabytes
-                self.memory += [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*memories)]
-                self.loader.state = following
-                return work, loss, norm
+            outputs = self._run(partial(self._attempt, number), inputs, work.transient, number)
+        self.loader.state = following
+        self.memory.clear()  # first, as it can be gigabytes
+        alone = len(outputs.memories) == 1 and not self.config.capturable  # a graph's outputs must be copied
+        self.memory += outputs.memories[0] if alone else [torch.cat(parts) for parts in zip(*outputs.memories)]
+        return work, outputs.loss, outputs.norm
 
-    def _split_further(self, work: Work) -> None:
-        if (self.reducer and self.reducer.started) or len(work.batches) < self.split:
+    def close(self) -> None:
+        if self.graphs:
+            self.graphs.release()
+
+    def _inputs(self, work: Work, lr_scale: float) -> StepInputs:
+        memory, device = [] if work.resets_memory else self.memory, self.ranks.device
+        if not self.config.capturable:
+            return StepInputs(work.batches, memory, work.tokens, lr_scale)
+        scalars = torch.tensor([work.tokens, lr_scale], dtype=torch.float32, pin_memory=device.type == "cuda")
+        return StepInputs(work.batches, memory, *scalars.to(device, non_blocking=True))
+
+    def _run(self, attempt: Step, inputs: StepInputs, transient: bool, number: int) -> StepOutputs | None:
+        with static_compilation(enabled=not transient) if self.config.compile_static else nullcontext():
+            if not self.graphs:
+                return attempt(inputs)
+            if transient:
+                return self.graphs.run_uncaptured(attempt, inputs)
+            return self.graphs.run(attempt, inputs, variant=number >= self.config.quant_start_step)
+
+    def _attempt(self, number: int, inputs: StepInputs) -> StepOutputs | None:
+        """The part of a step that a CUDA graph holds. Returns None if the step must be tried again."""
+        self.optimizers.zero_grad()
+        shares = [layer.split([batch.rows for batch in inputs.batches]) for layer in inputs.memory]
+        losses, memories = [], []
+        try:
+            for index, batch in enumerate(inputs.batches):
+                last = index == len(inputs.batches) - 1
+                loss, memory = self._accumulate(batch, [layer[index] for layer in shares], inputs.tokens, last)
+                losses.append(loss)
+                memories.append(memory)
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError):
+                raise
+            self._split_further(len(inputs.batches))
+            return None
+        with span("Optimizer step"):
+            norm = self.optimizers.clip(self.loss_scale.value if self.loss_scale else 1)
+            if self.loss_scale and self.loss_scale.retry(math.isfinite(norm)):
+                return None  # every rank sees the same norm, so all retry
+            self._update(number, inputs.lr_scale, norm)
+        return StepOutputs(sum(losses[1:], losses[0]), norm, memories)
+
+    def _split_further(self, micro_batches: int) -> None:
+        if (self.reducer and self.reducer.started) or micro_batches < self.split:
             raise TrainingFailed(f"Out of memory with -batchSplit {self.split}. {OUT_OF_MEMORY}") from None
         self.split *= 2
         log.warning(f"Out of memory. Trying the step again with -batchSplit {self.split}.")
 
-    def _gradients(self, work: Work, memory: Memory) -> tuple[Tensor, list[Memory]]:
-        """Accumulates the micro-batches' gradients. Returns their summed loss, and each one's new memory."""
-        shares = [layer.split([batch.rows for batch in work.batches]) for layer in memory]
-        losses, memories = zip(
-            *(
-                self._accumulate(batch, [layer[i] for layer in shares], work.tokens, batch is work.batches[-1])
-                for i, batch in enumerate(work.batches)
-            )
-        )
-        return sum(losses[1:], losses[0]), list(memories)
-
-    def _accumulate(self, batch: Batch, memory: Memory, tokens: int, last: bool) -> tuple[Tensor, Memory]:
+    def _accumulate(self, batch: Batch, memory: Memory, tokens: Tensor | int, last: bool) -> tuple[Tensor, Memory]:
         with span("Forward pass"), self.precision.forward():
             hidden, memory = self.task.forward(self.model, batch, memory)
         with span("Loss compute"), self.precision.forward():
@@ -100,10 +132,10 @@ class Stepper:
             (objective * self.loss_scale.value if self.loss_scale else objective).backward()
         return loss.detach(), memory
 
-    def _update(self, number: int, lr_scale: float, norm: Tensor) -> None:
+    def _update(self, number: int, lr_scale: Tensor | float, norm: Tensor) -> None:
         if self.optimizers.rounds_randomly:
             self._seed(number, self.ranks.size)  # every rank must round alike
-        if not norm.is_cpu and self.optimizers.skips_on_device:
+        if self.config.capturable or (not norm.is_cpu and self.optimizers.skips_on_device):
             self.optimizers.step(lr_scale, skip=~norm.isfinite())
         elif math.isfinite(norm):
             self.optimizers.step(lr_scale)

@@ -26,23 +26,32 @@ class Batch:
     """One micro-batch."""
 
     inputs: tuple[Tensor | None, ...]
-    scored: Tensor  # [tokens]: which of the batch · length hidden states have a target
+    scored: Tensor | None  # [tokens]: which of the batch · length hidden states have a target; None if all have
     targets: Tensor  # [tokens]
     slots: int  # input positions, padding included
     padding: int
 
     @property
     def rows(self) -> int:
-        return next(len(x) for x in self.inputs if x is not None)
+        return len(self.tensors()[0])
+
+    @property
+    def shape(self) -> str:
+        """The rows, and the length of the first input and of the last."""
+        inputs = [x for x in self.inputs if x is not None]
+        return f"{self.rows}x{inputs[0].shape[-1]}x{inputs[-1].shape[-1]}"
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        inputs = tuple(None if x is None else change(x) for x in self.inputs)
-        return replace(self, inputs=inputs, scored=change(self.scored), targets=change(self.targets))
+        scored, *inputs = (None if x is None else change(x) for x in (self.scored, *self.inputs))
+        return replace(self, inputs=tuple(inputs), scored=scored, targets=change(self.targets))
+
+    def tensors(self) -> list[Tensor]:
+        return [x for x in (*self.inputs, self.scored, self.targets) if x is not None]
 
     def pick(self, hidden: Tensor) -> Tensor:
         """The hidden states [tokens, d_model] that go with `targets`."""
         hidden = hidden.flatten(0, 1)
-        return hidden if len(hidden) == len(self.scored) else hidden.index_select(0, self.scored)
+        return hidden if self.scored is None or len(hidden) == len(self.scored) else hidden.index_select(0, self.scored)
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,7 @@ class Work:
     batches: list[Batch]
     tokens: int  # real target tokens of the whole step, over all ranks
     resets_memory: bool = False  # the rows do not continue those of the step before
+    transient: bool = False  # its shapes, or its memory's, last too briefly to repay compiling
 
 
 class BatchStream(ABC):

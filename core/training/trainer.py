@@ -3,7 +3,7 @@
 import math
 import time
 from contextlib import AbstractContextManager, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,9 @@ class Progress:
     scheduled_best: float = math.inf  # leaves out the extra validation at a stop, as patience must
     bad_validations: int = 0
     metrics_length: int = 0
+    slots: int = 0  # input positions on all ranks, padding included
+    padding: int = 0
+    shapes: list[str] = field(default_factory=list)  # of rank 0's micro-batches
 
 
 class Trainer:
@@ -65,6 +68,7 @@ class Trainer:
             self.progress, self.interval = Progress(**resumed["progress"]), Interval(**resumed["interval"])
             self.schedule.load_state_dict(resumed["schedule"])
             stepper.load_state_dict(resumed)
+        self._shapes, self._slots, self._padding = set(self.progress.shapes), 0, 0  # the counts await `_collect`
         self.signal = 0  # the signal that stopped the run
         self.valid_batches = self.config.valid_batches
         self.timers = Timers()
@@ -141,6 +145,11 @@ class Trainer:
         self.progress.step += 1
         self.progress.tokens += work.tokens
         self.interval.all_tokens += work.tokens
+        for batch in work.batches:
+            self._slots, self._padding = self._slots + batch.slots, self._padding + batch.padding
+            if batch.shape not in self._shapes:
+                self._shapes.add(batch.shape)
+                self.progress.shapes.append(batch.shape)
 
     def _step(self) -> None:
         s, p = self.config, self.progress
@@ -176,7 +185,9 @@ class Trainer:
         p, start = self.progress, time.perf_counter()
         losses, norms, counts = self._pending.take()
         self._spent(start)
-        for loss, norm, tokens in zip(self.ranks.reduce(losses), norms, counts):
+        *losses, slots, padding = self.ranks.reduce([*losses, self._slots, self._padding])
+        p.slots, p.padding, self._slots, self._padding = p.slots + int(slots), p.padding + int(padding), 0, 0
+        for loss, norm, tokens in zip(losses, norms, counts):
             if math.isfinite(norm):
                 p.skipped_in_a_row = 0
                 self.interval.loss += loss

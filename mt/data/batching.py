@@ -1,11 +1,15 @@
-"""Batches by token count, of pairs of like length."""
+"""Batches by token count: padded, of pairs of like length; or packed, in static shapes."""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from transept.core.data.tokenizers import Tokenizer
+from transept.core.nn.loss import IGNORED
 from transept.core.runtime.ranks import Ranks, share_of
 from transept.core.training.task import Batch, EpochStream, Work
+from transept.mt.data.packing import Rows, Shape, pack
 from transept.mt.data.tokenized import Sentences, Tokenized
 
 
@@ -85,3 +89,63 @@ def _padded(sentences: Sentences, tokenizer: Tokenizer, rows: np.ndarray) -> tup
     padded = np.where(columns == lengths, tokenizer.eos_id, tokenizer.pad_id)
     padded[inside] = sentences.tokens[(sentences.ends[rows, None] - lengths + columns)[inside]]
     return padded, columns <= lengths
+
+
+class PackedStream(EpochStream):
+    """Training batches in static shapes. Empty rows even out the ranks and the micro-batches."""
+
+    def __init__(self, pairs: Tokenized, tokenizers: list[Tokenizer], ranks: Ranks, batch_size: int, seed: int) -> None:
+        self.pairs, self.tokenizers, self.ranks, self.seed = pairs, tokenizers, ranks, seed
+        self.groups = pack(pairs.source.lengths + 1, pairs.target.lengths + 1, batch_size)
+        self.steps_per_epoch, longest = sum(group.batches for group in self.groups), self.groups[-1].shape
+        length = max(longest.source, longest.target)
+        self.largest_batch = -(-batch_size // length), length
+        self._epoch, self._batches = 0, self._dealt(0)
+
+    def _dealt(self, epoch: int) -> list[tuple[Rows, np.ndarray, np.ndarray]]:
+        rng, batches = np.random.default_rng([self.seed, epoch]), []
+        for group in self.groups:
+            by_slot, parts = group.deal(rng)
+            batches += [(group, by_slot, rows) for rows in parts]
+        return [batches[index] for index in rng.permutation(len(batches))]
+
+    def work(self, epoch: int, index: int, split: int) -> Work:
+        if self._epoch != epoch:
+            self._epoch, self._batches = epoch, self._dealt(epoch)
+        group, by_slot, numbers = self._batches[index]
+        rows = [by_slot[group.borders[number] : group.borders[number + 1]] for number in numbers]
+        tokens = int((self.pairs.target.lengths[np.concatenate(rows)] + 1).sum())
+        ours, height = rows[self.ranks.rank :: self.ranks.size], -(-group.shape.rows // self.ranks.size)
+        count = min(split, height)
+        shape = replace(group.shape, rows=-(-height // count))
+        return Work([collate_packed(self.pairs, self.tokenizers, ours[i::count], shape) for i in range(count)], tokens)
+
+
+def collate_packed(pairs: Tokenized, tokenizers: list[Tokenizer], rows: list[np.ndarray], shape: Shape) -> Batch:
+    """Inputs: the source and the shifted target, as `Transformer.forward_packed` takes them."""
+    source = _packed(pairs.source, tokenizers[0], rows, shape.rows, shape.source)
+    target = _packed(pairs.target, tokenizers[1], rows, shape.rows, shape.target)
+    tokens, segments, positions = target.swapaxes(0, 1)
+    targets = np.where(segments > 0, tokens, IGNORED).ravel()
+    tokens[:] = np.where(positions == 0, tokenizers[1].bos_id, np.roll(tokens, 1, 1))
+    slots = shape.rows * (shape.source + shape.target)
+    padding = slots - int(np.count_nonzero(source[:, 1]) + np.count_nonzero(segments))
+    return Batch((torch.from_numpy(source), torch.from_numpy(target)), None, torch.from_numpy(targets), slots, padding)
+
+
+def _packed(sentences: Sentences, tokenizer: Tokenizer, rows: list[np.ndarray], height: int, length: int) -> np.ndarray:
+    """[height, 3, length]: the tokens, with an end marker after each sentence; their segments; their positions."""
+    packed = np.zeros((height, 3, length), np.int64)
+    packed[:, 0] = tokenizer.pad_id
+    if rows:
+        chosen, counts = np.concatenate(rows), [len(row) for row in rows]
+        lengths = sentences.lengths[chosen] + 1
+        segments = np.repeat(np.arange(len(chosen)), lengths)
+        positions = np.arange(len(segments)) - (lengths.cumsum() - lengths)[segments]
+        row = np.repeat(np.arange(len(rows)), counts)[segments]
+        column = np.arange(len(row)) - np.searchsorted(row, row)
+        tokens = np.full(len(row), tokenizer.eos_id)
+        inside = positions < lengths[segments] - 1
+        tokens[inside] = sentences.tokens[((sentences.ends[chosen] - lengths + 1)[segments] + positions)[inside]]
+        packed[row, :, column] = np.stack([tokens, segments + 1, positions], 1)
+    return packed

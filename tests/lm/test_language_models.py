@@ -84,7 +84,7 @@ def test_evaluation_scores_every_token_exactly_once(seed):
 @pytest.mark.parametrize("lanes", [True, False])
 @pytest.mark.parametrize("length", [10, 19, 20, 333])
 def test_training_windows_stay_inside_and_never_overlap(lanes, length):
-    plan = WindowStream(counting(length), WindowConfig(10, 0, 0, 40, 1), Ranks(CPU), lanes)
+    plan = WindowStream(counting(length), WindowConfig(10, 0, 0, 40, 1), Ranks(CPU), 5 * lanes)
     epochs = [np.stack([plan.starts(epoch, index) for index in range(plan.steps_per_epoch)], 1) for epoch in range(6)]
     for starts in epochs:
         assert starts.min() >= 0 and starts.max() + 10 <= length and (np.diff(np.sort(starts.ravel())) >= 10).all()

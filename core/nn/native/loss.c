@@ -1,4 +1,6 @@
 // Label-smoothed cross-entropy and its gradient, a row at a time, while the row is in the cache.
+#include <string.h>
+
 #include "vector.h"
 
 // Up to LANES floats, and minus infinity in the lanes past `count`.
@@ -23,7 +25,7 @@ static float exponentiate(float *row, int64_t words, float top) {
 }
 
 // logits [rows, words] lack their bias, and become the loss's gradient.
-// losses [rows] lack smoothing's share of the mean logit.
+// losses [rows] lack smoothing's share of the mean logit. A row with a negative target is padding.
 // Each thread adds to its own row of grad_bias [threads, words].
 void cross_entropy(int64_t threads, int64_t rows, int64_t words, float smoothing, float *logits, const float *bias,
                    const int64_t *targets, float *losses, float *grad_bias) {
@@ -31,6 +33,11 @@ void cross_entropy(int64_t threads, int64_t rows, int64_t words, float smoothing
     for (int64_t thread = 0; thread < threads; thread++)
         for (int64_t i = rows * thread / threads; i < rows * (thread + 1) / threads; i++) {
             float *row = logits + i * words, *sums = grad_bias + thread * words, top = -INFINITY;
+            if (targets[i] < 0) {
+                memset(row, 0, words * sizeof(float));
+                losses[i] = 0;
+                continue;
+            }
 #pragma omp simd reduction(max : top)
             for (int64_t word = 0; word < words; word++) {
                 row[word] += bias[word];

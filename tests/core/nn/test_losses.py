@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from transept.core.nn.linear import Linear
-from transept.core.nn.loss import projected_cross_entropy
+from transept.core.nn.loss import IGNORED, eager_chunk, fusable_chunk, projected_cross_entropy
 from transept.lm.model import Decoder
 
 
@@ -29,6 +30,18 @@ def test_loss_and_gradients_equal_pytorchs_in_float64(smoothing, bias, dtype, to
         (ours, *torch.autograd.grad(ours / 7, leaves)), (expected, *torch.autograd.grad(expected / 7, leaves))
     ):
         assert (a - b).norm() <= tolerance * b.norm()
+
+
+@pytest.mark.parametrize("kind", ["native", "eager", "fusable"])
+def test_padding_counts_for_nothing(kind, device):
+    projection = jitter(Linear(12, 37)).to(device, torch.float32 if kind == "native" else torch.float64)
+    hidden = torch.randn(700, 12, device=device, dtype=projection.weight.dtype, requires_grad=True)
+    targets = torch.randint(37, (700,), device=device).where(torch.rand(700, device=device) < 0.8, IGNORED)
+    chunk_loss = fusable_chunk if kind == "fusable" else partial(eager_chunk, padded=True)
+    ours = projected_cross_entropy(projection, hidden, targets, 0.1, chunk_loss)
+    expected = cross_entropy(projection(hidden), targets, label_smoothing=0.1, reduction="sum")
+    results = ([loss, *torch.autograd.grad(loss, [hidden, *projection.parameters()])] for loss in (ours, expected))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_a_hopeless_target_has_a_finite_loss():

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import BACKENDS, MICRO, copy_pairs, metrics, stepper_for
+from helpers import BACKENDS, MICRO, assert_same_weights, copy_pairs, metrics, stepper_for
 
 from transept import lm, mt
 
@@ -39,6 +39,7 @@ def test_an_ordinary_step_never_waits_for_the_gpu(options):
         {"train_mode": "automp"},
         {"train_mode": "automp", "amp_dtype": "fp16"},
         {"train_mode": "automp", "compile": True},
+        {"train_mode": "automp", "compile": True, "static_shapes": True},
         {"train_mode": "manmp", "weight_bits": 8, "requantize_outputs": True},
     ],
     ids=str,
@@ -87,3 +88,44 @@ def test_a_run_resumes_on_the_gpu(train_copy):
     whole, part = train_copy(**ON_GPU), train_copy(**ON_GPU, max_steps=4)
     resumed = train_copy(resume=str(part.folder), max_steps=6)
     assert resumed.summary["validationLoss"] == pytest.approx(whole.summary["validationLoss"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"train_mode": "none", "positions": "rotary"},
+        {"train_mode": "automp", "batch_split": 2, "optimizer": "muon", "compile": True},
+        {"train_mode": "manmp", "weight_bits": 8, "amp_dtype": "bf16", "quant_start_step": 5, "compile": True},
+    ],
+    ids=str,
+)
+def test_a_captured_step_equals_the_uncaptured_one_and_never_waits(options):
+    options, results = options | {"static_shapes": True, "d_head": 16, "dropout": 0.1, "max_steps": 30}, []
+    for cuda_graph in (False, True):
+        stepper = stepper_for(torch.device("cuda", 0), cuda_graph=cuda_graph, **options)
+        results.append([stepper.step(number, 1 / (1 + number))[1:] for number in range(10)])
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results[-1] += [stepper.step(number, 0.1)[1:] for number in range(10, 14)]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert bool(stepper.graphs) == cuda_graph
+    torch.testing.assert_close(*results, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("name", ["dense", "relative0", "local"])
+def test_a_captured_language_model_resumes(name):
+    options = MICRO | ON_GPU | BACKENDS[name] | {"static_shapes": True, "compile": True, "context": 32, "dropout": 0.1}
+    options |= {"schedule": "constant", "valid_batches": 2}
+    whole, part = lm.train(max_steps=20, **options), lm.train(max_steps=11, **options)
+    assert "captured as one CUDA graph" in (whole.folder / "logfile").read_text()
+    resumed = lm.train(resume=str(part.folder), max_steps=20)
+    assert resumed.summary["validationLoss"] == pytest.approx(whole.summary["validationLoss"], rel=1e-5)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("static_shapes", [False, True])
+def test_two_gpus_equal_one_over_nccl(static_shapes, train_copy):
+    options = {"static_shapes": static_shapes, "dropout": 0, "max_steps": 12, "epsilon": 1e-3}
+    one, two = (train_copy(devices=devices, **options) for devices in (["0"], ["0", "1"]))
+    assert_same_weights(one.folder, two.folder, rtol=1e-3, atol=1e-5)

@@ -2,10 +2,15 @@ import random
 
 import numpy as np
 import pytest
+from helpers import CPU
 
+from transept.core.data.text import read_lines
 from transept.core.data.tokenizers import BLANK, BOS, EOS, ByteTokenizer
-from transept.mt.data.batching import BatchPlan, collate
+from transept.core.nn.loss import IGNORED
+from transept.core.runtime.ranks import Ranks
+from transept.mt.data.batching import BatchPlan, PackedStream, collate
 from transept.mt.data.corpus import in_memory
+from transept.mt.data.packing import pack
 from transept.mt.data.tokenized import tokenize
 
 BYTES = [ByteTokenizer(4)] * 2
@@ -30,3 +35,58 @@ def test_every_epoch_holds_every_pair_once_within_the_budget(seed):
             t for row in rows for t in [BOS, *BYTES[0].encode([texts[row][1]])[0]]
         ]
         assert BLANK not in batch.targets
+
+
+def unpacked(batch):
+    """The pairs of a packed batch, as text."""
+    source, target = (side.numpy() for side in batch.inputs)
+    wanted = batch.targets.view(len(target), -1).numpy()
+    assert ((wanted == IGNORED) == (target[:, 1] == 0)).all()
+    for row, (tokens, segments, positions) in enumerate(source):
+        assert set(segments) - {0} == set(target[row, 1]) - {0}
+        for segment in set(segments) - {0}:
+            here, there = segments == segment, target[row, 1] == segment
+            assert target[row, 0, there].tolist() == [BOS, *wanted[row, there][:-1]]
+            assert tokens[here][-1] == wanted[row, there][-1] == EOS
+            assert [*positions[here], *target[row, 2, there]] == [*range(here.sum()), *range(there.sum())]
+            yield BYTES[0].decode(tokens[here].tolist()), BYTES[0].decode(wanted[row, there].tolist())
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_packed_epochs_hold_every_pair_once_in_two_shapes(seed):
+    rng = random.Random(seed)
+    means, ranks, split = (rng.choice([2, 20, 150]), rng.choice([2, 20, 150])), rng.randint(1, 3), rng.randint(1, 3)
+    texts = [
+        tuple("".join(rng.choices("abc", k=1 + int(rng.expovariate(1 / mean)))) for mean in means)
+        for _ in range(rng.choice([1, 7, 300]))
+    ]
+    pairs, budget = tokenize(in_memory(texts, "x"), BYTES, 4000), rng.choice([10, 300, 3000])
+    streams = [PackedStream(pairs, BYTES, Ranks(CPU, rank, ranks), budget, seed) for rank in range(ranks)]
+    epochs, shapes = [], set()
+    for epoch in (0, 1, 0):
+        epochs.append([])
+        for index in range(streams[0].steps_per_epoch):
+            works = [stream.work(epoch, index, split) for stream in streams]
+            batches = [batch for work in works for batch in work.batches]
+            step = [pair for batch in batches for pair in unpacked(batch)]
+            assert {work.tokens for work in works} == {sum(len(target) + 1 for _, target in step)}
+            assert sum(b.slots - b.padding for b in batches) == sum(len(s) + len(t) + 2 for s, t in step)
+            shapes |= {batch.shape for batch in batches}
+            epochs[-1] += step
+    assert sorted(epochs[1]) == sorted(texts) and len(shapes) <= 2
+    assert epochs[0] == epochs[2] and (epochs[0] != epochs[1] or len(texts) < 300)
+    assert all(
+        g.shape.rows == 1 or g.shape.rows * max(g.shape.source, g.shape.target) <= budget for g in streams[0].groups
+    )
+
+
+@pytest.mark.parametrize(("name", "languages"), [("multi30k", ("en", "de")), ("kyoto", ("ja", "en"))])
+def test_real_corpora_pack_with_under_a_tenth_of_padding(name, languages, real_data):
+    """Lengths in bytes over 4 stand in for subwords, which would take long to learn."""
+    suffix = "gz" if name == "multi30k" else "xz"
+    sides = [read_lines(real_data / name / f"train.{language}.{suffix}") for language in languages]
+    lengths = np.array([[2 + len(line.encode()) // 4 for line in side] for side in sides])
+    lengths = lengths[:, lengths.max(0) <= 257]
+    groups = pack(*lengths, 10_000)
+    slots = sum(group.batches * group.shape.rows * (group.shape.source + group.shape.target) for group in groups)
+    assert 0.9 < lengths.sum() / slots <= 1

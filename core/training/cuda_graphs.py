@@ -1,0 +1,110 @@
+"""A whole training step, captured once for each shape and replayed as one CUDA graph."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from transept.core.errors import TrainingFailed
+from transept.core.training.task import Batch, Memory
+from transept.profiling.ranges import span
+
+# These are real steps. They compile, tune kernels and allocate the optimizer's state, which a capture must not do.
+WARMUP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    """All that differs from one step to the next, but for the random generator's seed."""
+
+    batches: list[Batch]
+    memory: Memory
+    tokens: Tensor | int
+    lr_scale: Tensor | float
+
+    def tensors(self) -> list[Tensor]:
+        scalars = [x for x in (self.tokens, self.lr_scale) if isinstance(x, Tensor)]
+        return [*(x for batch in self.batches for x in batch.tensors()), *self.memory, *scalars]
+
+    def clone(self) -> "StepInputs":
+        assert isinstance(self.tokens, Tensor) and isinstance(self.lr_scale, Tensor)
+        batches, memory = [batch.map(Tensor.clone) for batch in self.batches], [layer.clone() for layer in self.memory]
+        return StepInputs(batches, memory, self.tokens.clone(), self.lr_scale.clone())
+
+
+@dataclass(frozen=True)
+class StepOutputs:
+    loss: Tensor  # summed over this rank's tokens
+    norm: Tensor  # of the gradient, before clipping
+    memories: list[Memory]  # each micro-batch's
+
+
+Step = Callable[[StepInputs], StepOutputs | None]  # None asks for another attempt
+
+
+@dataclass
+class _Recording:
+    inputs: StepInputs  # the buffers that the graph reads
+    warm_steps: int = 0
+    graph: torch.cuda.CUDAGraph | None = None
+    outputs: StepOutputs | None = None
+
+
+class CudaGraphs:
+    """The graphs share one memory pool, so a step's `memories` are valid only until the next step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._recordings: dict[Hashable, _Recording] = {}
+
+    def run(self, step: Step, inputs: StepInputs, variant: Hashable) -> StepOutputs | None:
+        """Take a step. `variant` tells apart steps that have the same shapes but run other operators."""
+        key = variant, *(x.shape for x in inputs.tensors())
+        if key not in self._recordings:
+            self._recordings[key] = _Recording(inputs.clone())
+        recording = self._recordings[key]
+        for buffer, x in zip(recording.inputs.tensors(), inputs.tensors(), strict=True):
+            buffer.copy_(x)
+        if recording.warm_steps < WARMUP_STEPS:
+            recording.warm_steps += 1
+            return self.run_uncaptured(step, recording.inputs)
+        if recording.graph is None:
+            recording.graph, recording.outputs = self._capture(step, recording.inputs)
+        assert recording.outputs is not None
+        with span("Graph replay"):
+            recording.graph.replay()
+        return replace(recording.outputs, loss=recording.outputs.loss.clone(), norm=recording.outputs.norm.clone())
+
+    def run_uncaptured(self, step: Step, inputs: StepInputs) -> StepOutputs | None:
+        with self._on_side_stream():
+            return step(inputs)
+
+    def release(self) -> None:
+        """NCCL cannot shut down while a graph holds its kernels."""
+        torch.cuda.synchronize(self.device)
+        self._recordings.clear()
+
+    def _capture(self, step: Step, inputs: StepInputs) -> tuple[torch.cuda.CUDAGraph, StepOutputs]:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # The loader's thread goes on pinning memory, and NCCL's watchdog on polling, which "global" forbids.
+            with span("Graph capture"), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                if (outputs := step(inputs)) is None:
+                    raise torch.OutOfMemoryError("the graph needs more memory than is free")
+        except RuntimeError as error:
+            raise TrainingFailed(
+                f"The step could not be captured as a CUDA graph: {str(error).splitlines()[0]}. "
+                "Train with -cudaGraph False; or, if memory is short, with a higher -batchSplit."
+            ) from error
+        return graph, outputs
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        """Autograd ties each parameter to the stream of its first use, so every step runs on the capture's stream."""
+        main = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            yield
+        main.wait_stream(self._stream)

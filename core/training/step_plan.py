@@ -1,0 +1,54 @@
+"""How a run's steps are executed: eagerly, compiled, or captured as a CUDA graph."""
+
+from dataclasses import dataclass
+
+import torch
+
+from transept.core.settings import Settings
+from transept.core.settings.model import BACKEND_SETTINGS
+
+# Compiling takes up to a minute, which a shorter run would not win back.
+COMPILE_FROM_STEPS, COMPILE_FROM_MINUTES = 3000, 3
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    compile_static: bool
+    capturable: bool
+    cuda_graph: bool
+    description: str  # for the log; empty without static shapes
+
+
+def with_compiling(settings: Settings, device: torch.device, steps: int) -> Settings:
+    """Static shapes on a GPU are compiled, unless the user says otherwise or the run is short."""
+    s = settings
+    short = 0 < steps < COMPILE_FROM_STEPS or 0 < s.max_minutes < COMPILE_FROM_MINUTES
+    possible = s.attention in ("dense", "relative", "blocksparse") and not (s.reversible or s.profile_layers)
+    return s.with_defaults(compile=possible and not short) if s.static_shapes and device.type == "cuda" else s
+
+
+def plan_steps(settings: Settings, device: torch.device, precision: str) -> StepPlan:
+    s = settings
+    if not s.static_shapes:
+        return StepPlan(False, False, False, "")
+    host_work = {
+        "fp16 checks each step for an overflow on the host": precision == "fp16",
+        f"-optimizer {s.optimizer} needs the host to skip a step": s.optimizer not in ("adam", "adamw", "muon"),
+        "-momentBits 16 reseeds the generator before the update": s.moment_bits == 16,
+        "-recompute, -reversible and -ffChunks restore the generator's state on the host": (
+            s.recompute or s.reversible or s.ff_chunks > 1
+        ),
+        "-attention lsh draws its rotations on the host": s.attention == "lsh",
+        "-attention adaptive changes its shapes as the spans grow": s.attention == "adaptive",
+        "a registered attention backend may need the host": s.attention not in BACKEND_SETTINGS,
+        "-cutoffs makes shapes that depend on the words": bool(s.cutoffs),
+    }
+    others = {
+        "there is no GPU": device.type != "cuda",
+        "-cudaGraph is False": not s.cuda_graph,
+        "-profile and -profileLayers time the parts of a step": bool(s.profile or s.profile_layers),
+    }
+    obstacles = [reason for reason, present in (host_work | others).items() if present]
+    captured = f"not captured as a CUDA graph: {'; '.join(obstacles)}" if obstacles else "captured as one CUDA graph"
+    description = f"Static shapes. The step is {'compiled' if s.compile else 'not compiled'}, and {captured}."
+    return StepPlan(s.compile and s.attention != "adaptive", not any(host_work.values()), not obstacles, description)

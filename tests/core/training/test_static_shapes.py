@@ -1,0 +1,261 @@
+"""Static shapes, and the step that a CUDA graph can hold. No GPU is needed: a graph is simulated by its contract."""
+
+import contextlib
+import copy
+import math
+from dataclasses import replace
+from functools import partial
+from unittest.mock import Mock
+
+import nvtx
+import pytest
+import torch
+from helpers import BACKENDS, CPU, MICRO, assert_same_weights, copy_pairs, gradient, metrics, stepper_for, write_corpus
+from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from transept import mt
+from transept.core.errors import TrainingFailed, UserError
+from transept.core.nn import dropout, linear
+from transept.core.nn.native.library import plain_kernels
+from transept.core.runtime.ranks import Ranks
+from transept.core.settings.loading import load_settings
+from transept.core.training import memory_plan
+from transept.core.training.cuda_graphs import WARMUP_STEPS, CudaGraphs
+from transept.core.training.precision import pinned_tf32
+from transept.core.training.setup import build_stepper
+from transept.core.training.step_plan import plan_steps, with_compiling
+from transept.lm.task import LanguageTask
+
+PAIRS = [*copy_pairs(300), *[("a b c " * 12, "A B " * 20)] * 5]  # short rows, and long ones
+TEXT = "the quick brown fox jumps over the lazy dog\n" * 40
+LM = {"task": "lm", "context": 16, "batch_size": 64}
+CAPTURABLE = [
+    {},
+    {"train_mode": "automp", "amp_dtype": "bf16", "batch_split": 2, "positions": "learned"},
+    {"optimizer": "muon", "weight_decay": 0.1, "positions": "axial"},
+    {"train_mode": "manmp", "activation_ranges": "average", "quant_start_step": 4, "optimizer": "adamw"},
+    {"train_mode": "manmp", "weight_bits": 8, "amp_dtype": "bf16", "requantize_outputs": True},
+    LM | {"sampled_softmax": 8},
+    LM | BACKENDS["relative0"] | {"mem_len": 24, "ext_len": 3, "batch_split": 2, "norm": "post"},
+    LM | BACKENDS["relative1"] | {"mem_len": 8},
+    LM | BACKENDS["relative3"] | {"mem_len": 8},
+    LM | BACKENDS["strided"],
+]
+HOST_WORK = ("_local_scalar_dense", "nonzero", "lift_fresh", "unique", "masked_select", "equal")
+
+
+def static_stepper(device=CPU, **options):
+    options = {"static_shapes": True, "dropout": 0.1, "max_steps": 40} | options
+    if options.get("task") != "lm":
+        return stepper_for(device, PAIRS, **options)
+    return build_stepper(LanguageTask(load_settings(**MICRO | options), None, Ranks(device), TEXT), None)
+
+
+@pytest.mark.parametrize("positions", ["sinusoidal", "learned", "axial", "rotary", "hybrid", "none"])
+@pytest.mark.parametrize("d_head", [8, 16])
+def test_a_packed_step_has_the_loss_and_gradient_of_its_sentences_alone(positions, d_head, device):
+    pairs = [*copy_pairs(14), ("a b c " * 30, "A B " * 50)]
+    options = {"positions": positions, "d_head": d_head, "dropout": 0, "clip_norm": 0, "max_length": 100, "layers": 2}
+    stepper = stepper_for(device, pairs, static_shapes=True, batch_size=400, batch_split=2, **options)
+    model, (tokenizer, _) = copy.deepcopy(stepper.model).double(), stepper.task.tokenizers
+    expected = 0
+    for source, target in (tokenizer.encode(pair) for pair in pairs):
+        source, target = (torch.tensor([[2, *tokens, 3]], device=device) for tokens in (source, target))
+        logits = model.output.projection(model(source[:, 1:], None, target[:, :-1]))
+        expected += cross_entropy(logits[0], target[0, 1:], label_smoothing=0.1, reduction="sum")
+    work, loss, _ = stepper.step(0, 0.0)
+    assert (stepper.task.batches.steps_per_epoch, work.tokens) == (1, sum(len(t.split()) + 1 for _, t in pairs))
+    assert float(loss) == pytest.approx(expected.item(), rel=1e-5)
+    grads = torch.cat([g.flatten() for g in torch.autograd.grad(expected / work.tokens, list(model.parameters()))])
+    assert (gradient(stepper) - grads).norm() < 1e-5 * grads.norm()
+
+
+class RecordedGraph(TorchDispatchMode):
+    """What a CUDA graph does: capturing changes no tensor, and a replay runs the same operators, with the same
+    Python scalars, on the same memory. Random numbers come from the generator's state at the replay."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.originals = [], []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        assert not any(name in function.__name__ for name in HOST_WORK), function
+        for argument, value in zip(function._schema.arguments, args):
+            if argument.alias_info and argument.alias_info.is_write:
+                self.originals += [(x.detach(), x.clone()) for x in tree_leaves(value)]
+        result = function(*args, **kwargs)
+        if function.namespace != "profiler" and not function.is_view and torch.Tag.inplace_view not in function.tags:
+            self.calls.append(
+                (
+                    function,
+                    *(
+                        torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.data, part)
+                        for part in (args, kwargs, result)
+                    ),
+                )
+            )
+        return result
+
+    @contextlib.contextmanager
+    def capturing(self, *_):
+        with torch.random.fork_rng([]), self:
+            yield
+        for tensor, original in reversed(self.originals):
+            tensor.data.copy_(original)
+
+    @torch.no_grad()
+    def replay(self):
+        for function, args, kwargs, result in self.calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs))):
+                if isinstance(old, torch.Tensor):
+                    old.copy_(new)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Makes the CPU take a GPU's operators, and `CudaGraphs` record them. Gives the graphs made."""
+    made = []
+    monkeypatch.setattr(dropout, "pooled_mask", lambda *_: None)
+    monkeypatch.setattr(linear, "uses_onednn", lambda *_: False)
+    for name in ("Stream", "current_stream", "graph_pool_handle", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, Mock())
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: made.append(RecordedGraph()) or made[-1])
+    monkeypatch.setattr(torch.cuda, "graph", RecordedGraph.capturing)
+    with plain_kernels():
+        yield made
+
+
+def captured(stepper):
+    assert stepper.config.capturable
+    stepper.graphs = CudaGraphs(CPU)
+    return stepper
+
+
+def assert_same_steps(one, other, steps):
+    results = [[stepper.step(number, 1 / (1 + number))[1:] for number in range(steps)] for stepper in (one, other)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    torch.testing.assert_close(one.model.state_dict(), other.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", CAPTURABLE, ids=str)
+def test_replayed_steps_equal_eager_ones(options, graphs):
+    """Over more than an epoch, so with both shapes, and with a language model's memory reset."""
+    assert_same_steps(static_stepper(**options), captured(static_stepper(**options)), 32)
+    assert len(graphs) == (1 if "task" in options else 2) + ("quant_start_step" in options)
+
+
+@pytest.mark.parametrize(
+    ("options", "most"), [(CAPTURABLE[i], n) for i, n in ((2, 6), (4, 6), (6, 2), (9, 7))], ids=str
+)
+def test_compiled_steps_are_captured_with_one_compilation_a_kind(options, most, graphs, monkeypatch):
+    traced = []
+    backend = lambda graph, _: traced.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    torch.compiler.reset()
+    options = options | {"layers": 2, "compile": True}
+    assert_same_steps(static_stepper(**options), captured(static_stepper(**options)), 8)
+    # An encoder layer, a decoder layer and the loss, in two shapes. A block-sparse layer is cut at its plan.
+    assert graphs and 2 <= len(traced) <= most
+    losses = [static_stepper(**options | {"dropout": 0, "compile": on}).step(0, 1.0)[1] for on in (True, False)]
+    torch.testing.assert_close(*losses, rtol=2e-3, atol=0)
+
+
+def test_a_bad_step_is_skipped_inside_the_graph(graphs):
+    stepper, poison = captured(static_stepper(**LM, optimizer="muon")), torch.ones(())
+    stepper.model.stack.norm.weight.register_hook(lambda grad: grad * poison)
+    for number in range(WARMUP_STEPS + 1):
+        stepper.step(number, 1.0)
+    tensors = [*stepper.optimizers.parameters, *stepper.optimizers.tensors()]
+    before = [tensor.clone() for tensor in tensors]
+    poison.fill_(math.inf)
+    assert graphs and not stepper.step(3, 1.0)[2].isfinite()
+    torch.testing.assert_close(tensors, before, rtol=0, atol=0)
+    poison.fill_(1)
+    assert stepper.step(4, 1.0)[2].isfinite() and not torch.equal(tensors[0], before[0])
+
+
+def test_a_captured_run_resumes_exactly_and_names_its_steps(graphs, train_copy, monkeypatch):
+    names = []
+    monkeypatch.setattr(nvtx, "push_range", names.append)
+    monkeypatch.setattr(nvtx, "pop_range", lambda: None)
+    monkeypatch.setattr("transept.core.training.setup.plan_steps", lambda *a: replace(plan_steps(*a), cuda_graph=True))
+    whole = train_copy(static_shapes=True, max_steps=9, log_every=1, valid_every=99)
+    assert names.count("Graph replay") == 9 - WARMUP_STEPS and sum(name.startswith("Batch: ") for name in names) == 9
+    part = train_copy(static_shapes=True, max_steps=5, log_every=1, valid_every=99)
+    assert_same_weights(train_copy(resume=str(part.folder), max_steps=9).folder, whole.folder)
+    assert metrics(part.folder)[-2:] == metrics(whole.folder)[-2:]
+
+
+def test_a_capture_that_fails_names_the_way_out(graphs, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=RuntimeError("operation not permitted\nwhen capturing")))
+    stepper = captured(static_stepper(**LM))
+    with pytest.raises(TrainingFailed, match="not permitted. Train with -cudaGraph False"):
+        for number in range(WARMUP_STEPS + 1):
+            stepper.step(number, 1.0)
+
+
+@pytest.mark.parametrize("options", [CAPTURABLE[i] for i in (2, 3)], ids=str)
+def test_no_cpu_tensor_enters_the_step(options, monkeypatch):
+    monkeypatch.setattr(memory_plan, "free_memory", lambda device: 1 << 40)
+    stepper = static_stepper(torch.device("meta"), **options | {"quant_start_step": 0})
+    stepper.optimizers.parts.pop()  # the meta device has no fused Adam
+    assert stepper.step(0, 1.0)[1].is_meta
+
+
+def test_two_ranks_equal_one_and_the_summary_counts_shapes_and_padding():
+    write_corpus("data", train=PAIRS[-40:], valid=copy_pairs(4))
+    settings = MICRO | {"static_shapes": True, "tokenizer": "space", "dropout": 0, "epochs": 2, "epsilon": 1e-3}
+    one, two = mt.train(**settings), mt.train(**settings | {"devices": ["cpu", "cpu"], "batch_split": 2})
+    assert_same_weights(one.folder, two.folder, rtol=1e-3, atol=1e-5)
+    assert one.summary["batchShapes"] == two.summary["batchShapes"] == 2
+    assert 0 < one.summary["paddingShare"] <= two.summary["paddingShare"] < 0.5
+    assert "not captured as a CUDA graph: there is no GPU" in (one.folder / "logfile").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"optimizer": "sgd"}, "-optimizer sgd"),
+        ({"moment_bits": 16}, "-momentBits 16"),
+        ({"recompute": True}, "-recompute"),
+        ({"train_mode": "automp", "amp_dtype": "fp16"}, "fp16"),
+        (LM | BACKENDS["lsh"], "-attention lsh"),
+        (LM | BACKENDS["adaptive"], "-attention adaptive"),
+        (LM | {"cutoffs": 100}, "-cutoffs"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_captured_runs_eagerly_and_says_why(options, cause):
+    stepper = static_stepper(**options)
+    plan = plan_steps(stepper.task.settings, torch.device("cuda"), stepper.precision.kind)
+    assert not plan.cuda_graph and f"not captured as a CUDA graph: {cause}" in plan.description
+    assert stepper.step(0, 1.0)[2].isfinite()
+
+
+def test_a_gpu_compiles_only_a_run_that_repays_it():
+    def compiles(steps, **settings):
+        return with_compiling(load_settings(static_shapes=True, **settings), torch.device("cuda"), steps).compile
+
+    assert compiles(0) and compiles(10_000) and compiles(10, compile=True)
+    assert not (compiles(100) or compiles(0, max_minutes=1) or compiles(10_000, compile=False))
+    assert plan_steps(load_settings(static_shapes=True), torch.device("cuda"), "bf16").cuda_graph
+
+
+def test_other_backends_keep_one_sentence_a_row():
+    with pytest.raises(UserError, match="needs -attention dense"):
+        static_stepper(**BACKENDS["local"])
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_tf32_is_pinned_for_the_run_and_put_back(allowed):
+    matmul = torch.backends.cuda.matmul
+    with pinned_tf32(not allowed, torch.device("cuda")):
+        with pinned_tf32(allowed, torch.device("cuda")):
+            assert (matmul.allow_tf32, matmul.fp32_precision) == (allowed, "tf32" if allowed else "ieee")
+        assert matmul.allow_tf32 != allowed
+    with pytest.raises(UserError, match="-tf32 has no effect"):
+        stepper_for(tf32=True)

@@ -12,6 +12,7 @@ from transept.core.settings.defaults import MODEL_TYPES, with_recipe
 from transept.core.settings.loading import load_settings
 from transept.core.training.setup import build_stepper
 from transept.core.transformer.config import ModelConfig
+from transept.lm.task import LanguageTask
 from transept.mt.task import TranslationTask
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -126,7 +127,11 @@ def metrics(folder):
 
 
 def stepper_for(device=CPU, pairs=None, **values):
-    """The trainer's step on a minute translation model, to be driven by hand."""
+    """The trainer's step on a minute model, to be driven by hand."""
+    if values.get("task") == "lm":
+        settings = load_settings(**MICRO | {"context": 16, "batch_size": 64, "max_steps": 10} | values)
+        text = "the quick brown fox jumps over the lazy dog\n" * 40
+        return build_stepper(LanguageTask(settings, None, Ranks(device), text), None)
     settings = load_settings(**MICRO | {"tokenizer": "space", "max_steps": 10} | values)
     task = TranslationTask(settings, None, Ranks(device), pairs or copy_pairs(60), copy_pairs(9, seed=1))
     return build_stepper(task, None)

@@ -13,6 +13,7 @@ from helpers import ROOT, copy_pairs, metrics
 
 from transept import lm, mt
 from transept.cli.main import main
+from transept.core.data.tokenizers import BOS, EOS, SPECIALS
 from transept.core.settings import OPTIONS
 from transept.core.settings.loading import load_settings, presets
 from transept.core.settings.options import camel, checked
@@ -26,7 +27,15 @@ INTERFACE = json.loads((ROOT / "tests/fixtures/interface.json").read_text(encodi
 @pytest.mark.parametrize("name", EXPECTED["mt"])
 def test_a_released_translator_gives_its_output(name):
     translator, expected = mt.Translator.load(FORMAT_1 / name, device="cpu"), EXPECTED["mt"][name]
-    assert translator.translate([expected["source"]]) == [expected["translation"]]
+    # Plain greedy search: these minute models loop, which `translate` prevents.
+    model, target = translator.model, [BOS]
+    source = torch.tensor([[*translator.source_tokenizer.encode([expected["source"]])[0], EOS]])
+    with torch.inference_mode():
+        for _ in range(2 * (source.shape[1] - 1) + 10):
+            log_probs = model.output.log_probs(model(source, None, torch.tensor([target]))[0, -1])
+            target.append(len(SPECIALS) + int(log_probs[len(SPECIALS) :].argmax()))
+    assert translator.target_tokenizer.decode(target) == expected["translation"]
+    assert translator.translate([expected["source"]])[0]
     assert translator.score([expected["source"]], ["B A é"])[0] == pytest.approx(expected["score"], rel=1e-3)
 
 

@@ -7,6 +7,8 @@ from transept.core.runtime.log import log
 from transept.core.settings.defaults import WARMUP_SHARE
 from transept.core.settings.training import OptimizerSettings
 
+UNTIMED_STEPS = 3  # they compile, capture and fill caches, so they say nothing of the pace
+
 
 class Schedule:
     """A linear warm-up, then the named decay, then an optional cool-down to zero.
@@ -19,13 +21,14 @@ class Schedule:
         self.settings, self.total_steps = settings, total_steps
         self.warmup = settings.warmup
         self._may_shorten = may_shorten
+        self._timed_from = (0, 0.0)  # a step, and the share of the time used before it
         self._plateau_scale, self.best_loss, self._bad = 1.0, math.inf, 0
 
     def lr_scale(self, step: int, time_used: float = 0.0) -> float:
         """For `step`, counted from 1, when a share `time_used` of -maxMinutes has passed."""
         s = self.settings
-        if self._may_shorten and time_used > WARMUP_SHARE / 5 and step < self.warmup:
-            self._fit_warmup(max(step, int(WARMUP_SHARE * step / time_used)))
+        if self._may_shorten and step < self.warmup:
+            self._fit_warmup(step, time_used)
         # The run's length in steps, by whichever limit will come first.
         total = min(self.total_steps or math.inf, step / time_used if time_used else math.inf)
         left = max(0.0, total + 1 - step)
@@ -43,8 +46,15 @@ class Schedule:
                 scale = floor + (1 - floor) * decays[s.schedule]
         return scale * min(1.0, left / (s.cooldown * total)) if s.cooldown and total < math.inf else scale
 
-    def _fit_warmup(self, steps: int) -> None:
+    def _fit_warmup(self, step: int, time_used: float) -> None:
+        """Once the pace is known, shortens the warm-up to its share of the steps that the time allows."""
+        if step <= UNTIMED_STEPS + 1:
+            self._timed_from = step, time_used
+        timed_steps, timed = step - self._timed_from[0], time_used - self._timed_from[1]
+        if timed <= WARMUP_SHARE / 5 * (1 - self._timed_from[1]) or not timed_steps:
+            return
         self._may_shorten = False
+        steps = max(step, int(WARMUP_SHARE * (step - 1 + (1 - time_used) * timed_steps / timed)))
         if steps < self.warmup:
             log.info(f"Warm-up shortened from {self.warmup} to {steps} steps to fit the time; the peak rate stays.")
             self.warmup = steps

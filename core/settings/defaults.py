@@ -60,7 +60,13 @@ def with_schedule(settings: Settings, steps_per_epoch: int) -> Settings:
         raise UserError(f"-quantStartStep {s.quant_start_step} is past the run's {steps} steps. Lower it.")
     if s.min_lr > s.lr:
         raise UserError(f"-minLr {s.min_lr:g} is above the peak rate {s.lr:g}. Lower it, or raise -lr.")
-    return s.with_defaults(noam_factor=s.lr * math.sqrt(s.d_model * max(s.warmup, 1))) if s.schedule == "noam" else s
+    return with_warmup(s, s.warmup)
+
+
+def with_warmup(settings: Settings, steps: int) -> Settings:
+    """The settings with another warm-up to the same peak rate."""
+    s = replace(settings, warmup=steps)
+    return s.with_defaults(noam_factor=s.lr * math.sqrt(s.d_model * max(steps, 1))) if s.schedule == "noam" else s
 
 
 def planned_steps(settings: Settings, steps_per_epoch: int) -> int:
@@ -94,7 +100,7 @@ def _refuse_conflicts(s: Settings) -> None:
         f"-attentionOptions is for registered backends; {s.attention} has flags of its own.": (
             s.attention_options and s.attention in BACKEND_SETTINGS
         ),
-        f"-staticShapes packs several pairs into a row, which needs -attention dense, not {s.attention}.": (
+        f"-staticShapes puts several pairs in a row, which needs -attention dense. Leave it out for {s.attention}.": (
             s.static_shapes and s.task == "mt" and s.attention != "dense"
         ),
         "-betas takes two numbers.": len(s.betas) != 2,

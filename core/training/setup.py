@@ -23,7 +23,6 @@ from transept.core.nn.native.library import library
 from transept.core.optim.optimizers import Optimizers
 from transept.core.optim.schedules import Schedule
 from transept.core.quantization.scheme import Scheme
-from transept.core.runtime.files import write_text
 from transept.core.runtime.launch import launch
 from transept.core.runtime.log import attached, console, log
 from transept.core.runtime.machine import choose_devices, describe, out_of_memory_says
@@ -180,8 +179,7 @@ def _fit(trainer: Trainer, began: float) -> Run:
         if folder and not (folder / SUMMARY).exists():
             write_results(trainer, folder, summary, None)
         return Run(folder or Path(), summary)
-    if folder:
-        write_text(folder / CONFIG, loading.to_toml(trainer.task.settings))
+    trainer.write_config()
     doing = f"Resuming at step {progress.step}" if progress.step else "Training"
     log.info(f"{doing} in {folder}, {trainer.steps_per_epoch} steps an epoch.")
     trainer.fit()

@@ -10,10 +10,14 @@ from typing import Any
 import torch
 
 from transept.core.checkpoint.format import BEST, LAST, Checkpoint
+from transept.core.checkpoint.run_folder import CONFIG
 from transept.core.errors import TrainingFailed
 from transept.core.optim.schedules import Schedule
+from transept.core.runtime.files import write_text
 from transept.core.runtime.log import log
 from transept.core.runtime.signals import StopRequest
+from transept.core.settings.defaults import with_warmup
+from transept.core.settings.loading import to_toml
 from transept.core.settings.training import RunSettings
 from transept.core.training.reporting import Interval, Pending, Reporter
 from transept.core.training.step import Stepper
@@ -73,6 +77,10 @@ class Trainer:
         self.valid_batches = self.config.valid_batches
         self.timers = Timers()
         self._saved_at = self.progress.seconds
+
+    def write_config(self) -> None:
+        if self.folder:
+            write_text(self.folder / CONFIG, to_toml(self.task.settings))
 
     def fit(self) -> None:
         p = self.progress
@@ -154,6 +162,9 @@ class Trainer:
     def _step(self) -> None:
         s, p = self.config, self.progress
         lr_scale = self.schedule.lr_scale(p.step + 1, p.seconds / (60 * s.max_minutes) if s.max_minutes else 0.0)
+        if self.schedule.warmup != self.task.settings.warmup:
+            self.task.settings = with_warmup(self.task.settings, self.schedule.warmup)
+            self.write_config()
         with self.batch_range():
             start = time.perf_counter()
             work, loss, norm = self.stepper.step(p.step, lr_scale)

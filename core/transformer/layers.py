@@ -43,7 +43,8 @@ class FeedForward(nn.Module):
             return self._piece(x)
         # Each piece is run again in the backward pass, so only one piece's wide activations ever exist.
         run = partial(checkpoint, self._piece, use_reentrant=False) if torch.is_grad_enabled() else self._piece
-        return torch.cat([run(piece) for piece in x.chunk(self.chunks, 1)], 1)
+        # An input saved in bf16 comes back contiguous, and must then take the operators that it took before.
+        return torch.cat([run(piece.contiguous()) for piece in x.chunk(self.chunks, 1)], 1)
 
     def _piece(self, x: Tensor) -> Tensor:
         x = self.expand(x)

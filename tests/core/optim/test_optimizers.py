@@ -1,14 +1,18 @@
 import copy
+import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import metrics, settings_for, stepper_for
+from helpers import MICRO, copy_pairs, metrics, saved, settings_for, stepper_for
 
+from transept import mt
 from transept.core.optim.loss_scale import LossScale
 from transept.core.optim.schedules import Schedule
 from transept.core.optim.update_rules import ClippedAdagrad, Muon, NarrowAdam, orthogonalize
 from transept.core.settings.defaults import with_schedule
+from transept.core.settings.loading import load_settings
 
 
 def rates(steps, **values):
@@ -37,6 +41,25 @@ def test_the_clock_shortens_the_warm_up_and_drives_the_decay():
     shares = [schedule.lr_scale(step, step / 400) for step in range(1, 401)]
     assert shares.index(max(shares)) + 1 == pytest.approx(100, abs=1)
     assert max(shares) == 1 and shares[-1] < 0.01
+
+
+def test_slow_first_steps_do_not_shorten_the_warm_up():
+    """The first step takes a third of the time; the rest allows 6,000 more."""
+    schedule = Schedule(with_schedule(settings_for(max_minutes=1), 100), 0, True)
+    for step in range(1, 2000):
+        schedule.lr_scale(step, 0 if step == 1 else 1 / 3 + (step - 2) / 9000)
+    assert schedule.warmup == 1500
+
+
+def test_a_warm_up_fitted_to_the_clock_is_recorded(train_copy, monkeypatch):
+    seconds = itertools.count(step=0.2)
+    monkeypatch.setattr("transept.core.training.trainer.time", SimpleNamespace(perf_counter=lambda: next(seconds)))
+    options = {name: value for name, value in MICRO.items() if name != "warmup"}
+    run = mt.train(copy_pairs(60), max_minutes=1, valid_every=1000, log_every=1, tokenizer="space", **options)
+    rates = [record["rate"] for record in metrics(run.folder) if record["split"] == "train"]
+    peak = rates.index(max(rates)) + 1
+    assert peak == pytest.approx(len(rates) / 4, abs=1)
+    assert load_settings(run.folder / "config.toml").warmup == saved(run.folder)["setting"]["warmup"] == peak
 
 
 @pytest.mark.parametrize(

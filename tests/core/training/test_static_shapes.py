@@ -19,18 +19,14 @@ from transept import mt
 from transept.core.errors import TrainingFailed, UserError
 from transept.core.nn import dropout, linear
 from transept.core.nn.native.library import plain_kernels
-from transept.core.runtime.ranks import Ranks
 from transept.core.settings.loading import load_settings
 from transept.core.training import memory_plan
 from transept.core.training.cuda_graphs import WARMUP_STEPS, CudaGraphs
 from transept.core.training.precision import pinned_tf32
-from transept.core.training.setup import build_stepper
 from transept.core.training.step_plan import plan_steps, with_compiling
-from transept.lm.task import LanguageTask
 
 PAIRS = [*copy_pairs(300), *[("a b c " * 12, "A B " * 20)] * 5]  # short rows, and long ones
-TEXT = "the quick brown fox jumps over the lazy dog\n" * 40
-LM = {"task": "lm", "context": 16, "batch_size": 64}
+LM = {"task": "lm"}
 CAPTURABLE = [
     {},
     {"train_mode": "automp", "amp_dtype": "bf16", "batch_split": 2, "positions": "learned"},
@@ -47,10 +43,7 @@ HOST_WORK = ("_local_scalar_dense", "nonzero", "lift_fresh", "unique", "masked_s
 
 
 def static_stepper(device=CPU, **options):
-    options = {"static_shapes": True, "dropout": 0.1, "max_steps": 40} | options
-    if options.get("task") != "lm":
-        return stepper_for(device, PAIRS, **options)
-    return build_stepper(LanguageTask(load_settings(**MICRO | options), None, Ranks(device), TEXT), None)
+    return stepper_for(device, PAIRS, **{"static_shapes": True, "dropout": 0.1, "max_steps": 40} | options)
 
 
 @pytest.mark.parametrize("positions", ["sinusoidal", "learned", "axial", "rotary", "hybrid", "none"])

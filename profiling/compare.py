@@ -2,10 +2,10 @@
 
 import json
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from transept.profiling.display import Table, duration, size
@@ -13,61 +13,41 @@ from transept.profiling.ranges import PHASES
 from transept.profiling.reports import open_report
 
 _METRICS = ("loss", "bleu", "accuracy", "perplexity", "bpc")
+_OUT_OF_MEMORY = ("out of memory", "gib are free", "allocate memory", "sigkill")  # in a failed run's last line
 
 
 def run_variant(name: str, command: Sequence[str], folder: Path) -> dict[str, Any]:
     """Run a training command that writes to `folder`. A failure is a row too."""
     last = ""
-    with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"
-    ) as process:
+    with Popen(command, stdout=DEVNULL, stderr=PIPE, text=True, errors="replace") as process:
         for line in process.stderr or ():
             print(line, end="", file=sys.stderr)
             last = line.strip() or last
     if process.returncode:
-        starved = process.returncode == -signal.SIGKILL or any(
-            sign in last.lower() for sign in ("out of memory", "gib are free", "allocate memory", "sigkill")
-        )
-        return {"name": name, "failure": "out of memory" if starved else "failed", "message": last}
+        no_memory = process.returncode == -signal.SIGKILL or any(sign in last.lower() for sign in _OUT_OF_MEMORY)
+        return {"name": name, "failure": "out of memory" if no_memory else "failed", "message": last}
     summary, report = json.loads((folder / "summary.json").read_bytes()), open_report(folder)
-    row = {"name": name, "folder": str(folder)} | {
-        key: summary[key] for key in ("parameters", "steps", "peakMemoryBytes", "tokensPerSecond")
-    }
+    row = {"name": name, "folder": str(folder)}
+    row |= {key: summary[key] for key in ("parameters", "steps", "peakMemoryBytes", "tokensPerSecond")}
     row |= {key: report[key] for key in ("stepSeconds", "phases", "tokensPerSecond", "memory") if key in report}
     return row | {key: value for key, value in summary["validation"].items() if key in _METRICS}
 
 
 def comparison_table(rows: list[dict[str, Any]]) -> Table:
     metrics = [key for key in _METRICS if any(key in row for row in rows)]
-    tensors = any("memory" in row for row in rows)
-    header = [
-        "variant",
-        "parameters",
-        "steps",
-        "step",
-        *(phase.split()[0].lower() for phase in PHASES),
-        "tokens/s",
-        "peak memory",
-    ]
-    header += ["tensors", "activations"] * tensors + metrics
+    tensors = ["tensors", "activations"] if any("memory" in row for row in rows) else []
+    phases = [phase.split()[0].lower() for phase in PHASES]
+    header = ["variant", "parameters", "steps", "step", *phases, "tokens/s", "peak memory", *tensors, *metrics]
 
     def cells(row: dict[str, Any]) -> list[str]:
         if "failure" in row:
             return [row["name"], row["failure"]] + [""] * (len(header) - 2)
-        times = [duration(seconds) for seconds in (row["stepSeconds"], *(row["phases"][phase] for phase in PHASES))]
-        held = (
-            [size(row["memory"]["peakBytes"]), size(row["memory"]["largest"]["activations"])]
-            if "memory" in row
-            else ["", ""]
-        )
-        counts = [
-            f"{row['parameters']:,}",
-            str(row["steps"]),
-            *times,
-            f"{row['tokensPerSecond']:,.0f}",
-            size(row["peakMemoryBytes"]),
-        ]
-        return [row["name"], *counts, *held * tensors, *(f"{row[key]:.4g}" if key in row else "" for key in metrics)]
+        line = [row["name"], f"{row['parameters']:,}", str(row["steps"]), duration(row["stepSeconds"])]
+        line += [duration(row["phases"][phase]) for phase in PHASES]
+        line += [f"{row['tokensPerSecond']:,.0f}", size(row["peakMemoryBytes"])]
+        memory = row.get("memory")
+        line += [size(memory["peakBytes"]), size(memory["largest"]["activations"])] if memory else [""] * len(tensors)
+        return line + [f"{row[key]:.4g}" if key in row else "" for key in metrics]
 
     return Table("Comparison", header, [cells(row) for row in rows])
 
@@ -82,27 +62,21 @@ def plot_comparison(rows: list[dict[str, Any]], path: Path) -> None:
         seconds = [row.get("phases", {}).get(phase, 0.0) for row in rows]
         times.barh(places, seconds, left=left, label=phase)
         left = [a + b for a, b in zip(left, seconds)]
-    times.set_yticks(
-        places, [row["name"] + (f" ({row['failure']})" if "failure" in row else "") for row in rows], parse_math=False
-    )
+    names = [row["name"] + (f" ({row['failure']})" if "failure" in row else "") for row in rows]
+    times.set_yticks(places, names, parse_math=False)
     times.set(xlabel="seconds a step", ylim=(len(rows) - 0.5, -0.5))
     times.legend(fontsize="small", ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
     if curves := [row for row in rows if "memory" in row]:
         for row in curves:
             totals = [sum(levels) / 2**20 for levels in zip(*row["memory"]["curve"].values())]
-            memory.plot(
-                [i / len(totals) for i in range(len(totals))], totals, label=" " + row["name"].replace("$", r"\$")
-            )
+            shares = [i / len(totals) for i in range(len(totals))]
+            memory.plot(shares, totals, label=" " + row["name"].replace("$", r"\$"))
         memory.set(xlabel="share of the step's allocations", ylabel="tensor memory (MiB)", ylim=(0, None))
         memory.legend(fontsize="small")
     else:
         memory.barh(places, [row.get("peakMemoryBytes", 0) / 2**20 for row in rows], color="C7")
         memory.set(xlabel="peak memory (MiB)", yticks=[], ylim=times.get_ylim())
-    losses.bar_label(
-        losses.barh(places, [row.get("loss", 0) for row in rows], color="C7"),
-        fmt="%.3f",
-        label_type="center",
-        color="white",
-    )
+    bars = losses.barh(places, [row.get("loss", 0) for row in rows], color="C7")
+    losses.bar_label(bars, fmt="%.3f", label_type="center", color="white")
     losses.set(xlabel="validation loss", yticks=[], ylim=times.get_ylim())
     figure.savefig(path, dpi=100)

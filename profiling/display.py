@@ -1,4 +1,4 @@
-"""A table of text, and the spelling of what goes into one."""
+"""A text table, and the formatting of times, sizes and untrusted text for it."""
 
 import unicodedata
 from dataclasses import dataclass, field
@@ -14,18 +14,13 @@ class Table:
     def text(self) -> str:
         rows = [[printable(cell) for cell in row] for row in ([self.header] if self.header else []) + self.rows]
         widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = (
-            "  ".join(
-                cell.rjust(width) if i and self.header else cell.ljust(width)
-                for i, (cell, width) in enumerate(zip(row, widths))
-            )
-            for row in rows
-        )
+        aligns = [str.rjust if column and self.header else str.ljust for column in range(len(widths))]
+        lines = ("  ".join(align(cell, width) for align, cell, width in zip(aligns, row, widths)) for row in rows)
         return "\n".join([printable(self.title), *(f"  {line}".rstrip() for line in lines)])
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that no text can steer a terminal. Wide and no-break spaces stay."""
+    """Escape control characters, so that no text can send commands to a terminal. Wide and no-break spaces stay."""
     return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else repr(c)[1:-1] for c in text)
 
 

@@ -1,4 +1,4 @@
-"""Profiling lies below `core`, so it has an error of its own."""
+"""The profiler's exception. It is not a UserError, because `profiling` may not import `core`."""
 
 
 class TraceError(ValueError):

@@ -1,4 +1,4 @@
-"""Floating-point operations in matrix products: those that a step does, and those that the device can."""
+"""Counts the FLOPs of a step's matrix products, and measures the device's peak FLOP/s."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Tensor memory through a step, on any device, by watching each operator's outputs live and die."""
+"""Tracks tensor memory through a step, on any device, by recording when each operator's outputs are freed."""
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +25,7 @@ class MemoryTracker(TorchDispatchMode):
         super().__init__()
         self._parameters, self._optimizer_state, self._phase = parameters, optimizer_state, phase
         self._device = parameters[0].device
-        self._live: dict[int, tuple[int, Any]] = {}  # a storage's identity → its number, and the watch on its end
+        self._live: dict[int, tuple[int, Any]] = {}  # a storage's identity → its number, and its finalizer
         self._kinds: list[int] = []
         self._events: list[tuple[int, int, str]] = []  # a storage's number, bytes gained, the phase
         self._label_known()
@@ -42,8 +42,8 @@ class MemoryTracker(TorchDispatchMode):
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
         self._label_known()  # only now is it known which tensors became gradients
-        for _, watch in list(self._live.values()):
-            watch.detach()
+        for _, finalizer in list(self._live.values()):
+            finalizer.detach()
 
     def _counts(self, x: Any) -> bool:
         return isinstance(x, Tensor) and x.device == self._device and not x.is_mkldnn and not x.is_sparse
@@ -67,7 +67,7 @@ class MemoryTracker(TorchDispatchMode):
         self._events.append((self._live.pop(identity)[0], -size, self._phase()))
 
     def held(self, kind: str) -> int:
-        """Bytes of one kind when the watch ended."""
+        """Bytes of one kind when tracking ended."""
         return sum(size for number, size, _ in self._events if KINDS[self._kinds[number]] == kind)
 
     def curve(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from transept.profiling.errors import TraceError
 
 CAPTURE_RANGE = "Profiled steps"
-# Under a conda environment, then under the root.
+# Where installers put nsys, relative to a conda environment or to the root.
 _PLACES = (
     "nsight-compute*/host/target-linux-*/nsys",
     "usr/local/cuda*/bin/nsys",
@@ -38,35 +38,23 @@ def find_nsys() -> str:
     )
 
 
+def _output(path: Path) -> str:
+    return f"--output={str(path).replace('%', '%%')}"  # nsys expands patterns such as %p in a name
+
+
 def record(command: Sequence[str], report: Path, gpu: bool) -> "subprocess.CompletedProcess[str]":
     """Run `command`, capturing only its CAPTURE_RANGE. CPU sampling needs privileges, so it stays off."""
-    flags = [
-        f"--trace={'cuda,nvtx' if gpu else 'nvtx'}",
-        "--sample=none",
-        "--cpuctxsw=none",
-        "--capture-range=nvtx",
-        f"--nvtx-capture={CAPTURE_RANGE}",
-        "--capture-range-end=stop",
-        "--env-var=NSYS_NVTX_PROFILER_REGISTER_ONLY=0",
-        f"--output={str(report).replace('%', '%%')}",
-    ]
-    return subprocess.run(
-        [find_nsys(), "profile", *flags, *command], stdout=subprocess.PIPE, text=True, errors="replace"
-    )
+    trace = [f"--trace={'cuda,nvtx' if gpu else 'nvtx'}", "--sample=none", "--cpuctxsw=none"]
+    capture = ["--capture-range=nvtx", f"--nvtx-capture={CAPTURE_RANGE}", "--capture-range-end=stop"]
+    any_name = "--env-var=NSYS_NVTX_PROFILER_REGISTER_ONLY=0"  # or only a registered string can start the capture
+    profile = [find_nsys(), "profile", *trace, *capture, any_name, _output(report), *command]
+    return subprocess.run(profile, stdout=subprocess.PIPE, text=True, errors="replace")
 
 
 def export_sqlite(report: Path, target: Path) -> None:
-    command = [
-        find_nsys(),
-        "export",
-        "--type=sqlite",
-        "--force-overwrite=true",
-        f"--output={str(target).replace('%', '%%')}",
-        str(report.resolve()),
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    export = [find_nsys(), "export", "--type=sqlite", "--force-overwrite=true", _output(target), str(report.resolve())]
+    done = subprocess.run(export, capture_output=True, text=True, errors="replace")
     if done.returncode or not target.is_file():
-        said = " ".join((done.stderr or done.stdout).split())[-300:]
-        raise TraceError(
-            f"nsys cannot read {report}; it may be damaged, or from a newer Nsight Systems. It says: {said}"
-        )
+        message = " ".join((done.stderr or done.stdout).split())[-300:]
+        causes = "it may be damaged, or from a newer Nsight Systems"
+        raise TraceError(f"nsys cannot read {report}; {causes}. It says: {message}")

@@ -1,4 +1,4 @@
-"""One annotation, three listeners: NVTX always, torch.profiler and our timers when they are on."""
+"""Named ranges. Each goes to NVTX, and also to torch.profiler and our timers while those are on."""
 
 import re
 import sys
@@ -30,9 +30,8 @@ class Timed:
     children: dict[str, "Timed"] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
-        children = [child.as_dict() for child in self.children.values()]
         own = {"name": self.name, "calls": self.calls, "seconds": self.seconds, "maxSeconds": self.max_seconds}
-        return own | {"children": children}
+        return own | {"children": [child.as_dict() for child in self.children.values()]}
 
 
 class Timers:
@@ -64,7 +63,7 @@ class Timers:
 
 
 _timers: Timers | None = None
-_by_hand: list["span"] = []
+_hook_spans: list["span"] = []
 
 
 @contextmanager
@@ -87,7 +86,7 @@ class span:
         self._name = name
 
     def __enter__(self) -> None:
-        self._timers, self._record, self._depth = _timers, None, len(_by_hand)
+        self._timers, self._record, self._depth = _timers, None, len(_hook_spans)
         if self._timers:
             self._timers.push(self._name)
         nvtx.push_range(self._name)
@@ -97,7 +96,7 @@ class span:
 
     def __exit__(self, *exception: object) -> None:
         try:
-            while exception[0] and len(_by_hand) > self._depth:
+            while exception[0] and len(_hook_spans) > self._depth:
                 close_span()
             if self._record:
                 self._record.__exit__(None, None, None)
@@ -108,11 +107,11 @@ class span:
 
 
 def open_span(name: str) -> None:
-    """For a range that no `with` can hold. If an exception skips `close_span`, the range around it closes it."""
-    _by_hand.append(span(name))
-    _by_hand[-1].__enter__()
+    """Open a range from a hook, where `with` cannot be used. After an exception, the enclosing range closes it."""
+    _hook_spans.append(span(name))
+    _hook_spans[-1].__enter__()
 
 
 def close_span() -> None:
-    if _by_hand:
-        _by_hand.pop().__exit__(None, None, None)
+    if _hook_spans:
+        _hook_spans.pop().__exit__(None, None, None)

@@ -45,7 +45,7 @@ def _folder_report(folder: Path) -> dict[str, Any]:
         raise TraceError(f"{folder} holds no {PROFILE}. Record one with transept train -profile 20.")
     try:
         report = run_report(json.loads((folder / PROFILE).read_bytes()))
-        as_html(report)  # whatever cannot be shown is damage
+        as_html(report)  # rendering reads every key, so it finds a damaged file
     except (ValueError, KeyError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
         raise TraceError(f"{folder / PROFILE} is damaged: {error!r}.") from None
     return report
@@ -56,30 +56,23 @@ def run_report(profile: dict[str, Any]) -> dict[str, Any]:
     nodes: dict[str, list[dict[str, Any]]] = {}
     for _, node in walk(profile["trees"][0]):
         nodes.setdefault(node["name"], []).append(node)
-    ranges = [
-        range_row(
-            name,
-            sum(n["calls"] for n in same),
-            sum(n["seconds"] for n in same),
-            sum(map(self_seconds, same)),
-            max(n["maxSeconds"] for n in same),
-        )
-        for name, same in nodes.items()
-    ]
+    ranges = []
+    for name, same in nodes.items():
+        calls, seconds = (sum(node[key] for node in same) for key in ("calls", "seconds"))
+        longest = max(node["maxSeconds"] for node in same)
+        ranges.append(range_row(name, calls, seconds, sum(map(self_seconds, same)), longest))
     report = profile | {"kernelCount": 0, "kernelSeconds": 0.0, "ranges": ranges}
     if profile.get("steps"):
         seconds = sum(node["seconds"] for node in nodes["Batch"])
-        report |= {
-            "tokensPerSecond": profile["tokens"] / seconds,
-            "paddingShare": profile["padding"] / profile["slots"],
-        }
+        report["tokensPerSecond"] = profile["tokens"] / seconds
+        report["paddingShare"] = profile["padding"] / profile["slots"]
         if "flopsPerSlot" in profile:
             report["flopsPerSecond"] = profile["flopsPerSlot"] * profile["slots"] / seconds
     return _completed(report)
 
 
 def _completed(report: dict[str, Any]) -> dict[str, Any]:
-    """With the mean step and its phases, if the ranges are the trainer's; and the findings."""
+    """Add the findings and, if the ranges are the trainer's, the mean time of a step and of its phases."""
     ranges = {row["name"]: row for row in report["ranges"]}
     if ranges.keys() >= {"Batch", *PHASES} and ranges["Batch"]["seconds"]:
         steps = ranges["Batch"]["calls"]
@@ -90,6 +83,5 @@ def _completed(report: dict[str, Any]) -> dict[str, Any]:
 
 def as_text(report: dict[str, Any]) -> str:
     findings = [f"  {n}. {f['finding']} Try {f['try']}." for n, f in enumerate(report["findings"], 1)]
-    return "\n\n".join(
-        [*(table.text() for table in tables(report)), "\n".join(["Findings", *(findings or ["  Nothing stands out."])])]
-    )
+    last = "\n".join(["Findings", *(findings or ["  Nothing stands out."])])
+    return "\n\n".join([*(table.text() for table in tables(report)), last])

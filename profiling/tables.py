@@ -18,25 +18,14 @@ def tables(report: dict[str, Any]) -> Iterator[Table]:
         yield _ranges(f"Ranges of process {process['process']}", process["ranges"], bool(report["kernelCount"]))
     if memory := report.get("memory"):
         rows = [[kind, size(memory["atPeak"][kind]), size(most)] for kind, most in memory["largest"].items()]
-        yield Table(
-            "Tensor memory",
-            ["kind", "at the peak", "at most"],
-            rows,
-            [n / memory["peakBytes"] for n in memory["atPeak"].values()],
-        )
-    if report.get("operators"):
-        yield _totals(
-            "Operators of one step",
-            report["operators"],
-            report["operators"][0]["seconds"] / (report["operators"][0]["share"] or 1),
-        )
+        shares = [held / memory["peakBytes"] for held in memory["atPeak"].values()]
+        yield Table("Tensor memory", ["kind", "at the peak", "at most"], rows, shares)
+    if operators := report.get("operators"):
+        yield _totals("Operators of one step", operators, operators[0]["seconds"] / (operators[0]["share"] or 1))
     for device in report.get("devices", []):
         where = f"{device['name']} (device {device['device']}, process {device['process']})"
-        yield _totals(
-            f"Kernels on {where}, idle {device['idleShare']:.1%} of the time",
-            device["kernels"][:15],
-            device["kernelSeconds"],
-        )
+        title = f"Kernels on {where}, idle {device['idleShare']:.1%} of the time"
+        yield _totals(title, device["kernels"][:15], device["kernelSeconds"])
         if device["copies"]:
             rows = [[c["name"], f"{c['calls']:,}", duration(c["seconds"]), size(c["bytes"])] for c in device["copies"]]
             yield Table(f"Copies on {where}", ["direction", "calls", "total", "size"], rows)
@@ -72,25 +61,18 @@ def self_seconds(node: dict[str, Any]) -> float:
 
 
 def _tree(title: str, tree: list[dict[str, Any]]) -> Table:
-    nodes, whole = list(walk(tree)), sum(node["seconds"] for node in tree) or 1
-    rows = [
-        [
-            "  " * depth + n["name"],
-            f"{n['calls']:,}",
-            *map(duration, (n["seconds"], self_seconds(n), n["seconds"] / n["calls"], n["maxSeconds"])),
-        ]
-        for depth, n in nodes
-    ]
-    return Table(
-        title, ["range", "calls", "total", "self", "mean", "maximum"], rows, [n["seconds"] / whole for _, n in nodes]
-    )
+    whole = sum(node["seconds"] for node in tree) or 1
+    table = Table(title, ["range", "calls", "total", "self", "mean", "maximum"], [])
+    for depth, node in walk(tree):
+        times = node["seconds"], self_seconds(node), node["seconds"] / node["calls"], node["maxSeconds"]
+        table.rows.append(["  " * depth + node["name"], f"{node['calls']:,}", *map(duration, times)])
+        table.bars.append(node["seconds"] / whole)
+    return table
 
 
 def _ranges(title: str, ranges: list[dict[str, Any]], gpu: bool) -> Table:
-    shown, keys = (
-        ranges[:SHOWN_ROWS],
-        ("seconds", "selfSeconds", "meanSeconds", "maxSeconds", "kernelSeconds")[: 4 + gpu],
-    )
+    keys = ("seconds", "selfSeconds", "meanSeconds", "maxSeconds", "kernelSeconds")[: 4 + gpu]
+    shown = ranges[:SHOWN_ROWS]
     title += f" (the longest {len(shown)} of {len(ranges):,}; -json has all)" if len(shown) < len(ranges) else ""
     rows = [[r["name"][:80], f"{r['calls']:,}", *(duration(r[key]) for key in keys)] for r in shown]
     header = ["range", "calls", "total", "self", "mean", "maximum", "kernels"][: 6 + gpu]
@@ -99,8 +81,5 @@ def _ranges(title: str, ranges: list[dict[str, Any]], gpu: bool) -> Table:
 
 def _totals(title: str, items: list[dict[str, Any]], whole: float) -> Table:
     shares = [item["seconds"] / (whole or 1) for item in items]
-    rows = [
-        [item["name"][:80], f"{item['calls']:,}", duration(item["seconds"]), f"{share:.1%}"]
-        for item, share in zip(items, shares)
-    ]
+    rows = [[r["name"][:80], f"{r['calls']:,}", duration(r["seconds"]), f"{s:.1%}"] for r, s in zip(items, shares)]
     return Table(title, ["name", "calls", "total", "share"], rows, shares)

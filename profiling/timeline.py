@@ -45,11 +45,11 @@ class _Measured:
             self.widened = (np.where(inside, starts[at], thread.launches), np.where(inside, ends[at], thread.launches))
 
     def launched_inside(self, threads: list["_Measured"]) -> tuple[np.ndarray, np.ndarray]:
-        """Kernels, and their time, for each range.
+        """Count the kernels that each range launched, and sum their time.
 
         PyTorch launches the backward pass from a thread of its own, so other threads' launches count too, if
-        what they were doing lies inside the range. A thread whose outermost ranges have the same names is a
-        peer, not a helper.
+        what they were doing lies inside the range. A thread whose outermost ranges have the same names does
+        the same job in parallel, so its launches do not count.
         """
         counts, times = np.zeros_like(self.starts), np.zeros_like(self.starts)
         for other in threads:
@@ -71,25 +71,20 @@ def range_totals(processes: Mapping[int, list[Thread]]) -> tuple[list[dict[str, 
         values = [np.stack([m.ends - m.starts, m.own, *m.launched_inside(measured)]) for m in measured]
         rows[process] = [name for m in measured for name in m.names], np.concatenate(values, 1)
     each = {process: _by_name(*row) for process, row in rows.items()}
-    if len(rows) <= 1:
+    if len(rows) <= 1:  # spare a large trace of one process a second pass
         return next(iter(each.values()), []), each
-    return _by_name(
-        [name for names, _ in rows.values() for name in names], np.concatenate([v for _, v in rows.values()], 1)
-    ), each
+    names, tables = zip(*rows.values())
+    return _by_name([name for own in names for name in own], np.concatenate(tables, 1)), each
 
 
 def _by_name(names: list[str], values: np.ndarray) -> list[dict[str, Any]]:
     numbers: dict[str, int] = {}
     which = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
-    total, own, kernels, kernel_time = (np.bincount(which, row, len(numbers)).tolist() for row in values)
+    total, own, kernels, kernel_time = (np.bincount(which, row, len(numbers)) for row in values)
     calls, longest = np.bincount(which).tolist(), np.zeros(len(numbers), np.int64)
     np.maximum.at(longest, which, values[0])
-    totals = [
-        range_row(
-            name, calls[i], total[i] / 1e9, own[i] / 1e9, int(longest[i]) / 1e9, int(kernels[i]), kernel_time[i] / 1e9
-        )
-        for name, i in numbers.items()
-    ]
+    total, own, longest, kernel_time = ((times / 1e9).tolist() for times in (total, own, longest, kernel_time))
+    totals = map(range_row, numbers, calls, total, own, longest, map(int, kernels), kernel_time)
     return sorted(totals, key=lambda row: -row["seconds"])
 
 

@@ -11,17 +11,16 @@ import numpy as np
 from transept.profiling.errors import TraceError
 from transept.profiling.timeline import Thread, busy_time, range_totals
 
-_NVTX, _KERNELS, _COPIES, _SETS = (
-    "NVTX_EVENTS",
-    *(f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("KERNEL", "MEMCPY", "MEMSET")),
-)
+_NVTX, _KERNELS = "NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_KERNEL"
+_COPIES, _SETS = "CUPTI_ACTIVITY_KIND_MEMCPY", "CUPTI_ACTIVITY_KIND_MEMSET"
+_ACTIVITY = ("start", "end", "globalPid >> 24", "deviceId")  # the columns that kernels, copies and fills share
 _LAUNCHES = ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER")
 _PUSH_POP, _START_END = (59, 70), (60, 71)
 _COPY_KINDS = {1: "host to device", 2: "device to host", 8: "device to device", 9: "host to host", 10: "peer to peer"}
 
 
 class _Export:
-    """Tables can be absent, and then have no rows."""
+    """Reads the database. nsys leaves out empty tables, so a missing table gives no rows."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
@@ -29,14 +28,11 @@ class _Export:
         self.strings = dict(self.rows("StringIds", "id, value"))
 
     def rows(self, table: str, columns: str, where: str = "1") -> list[Any]:
-        return (
-            self.database.execute(f"SELECT {columns} FROM {table} WHERE {where}").fetchall()
-            if table in self.tables
-            else []
-        )
+        query = f"SELECT {columns} FROM {table} WHERE {where}"
+        return self.database.execute(query).fetchall() if table in self.tables else []
 
     def numbers(self, table: str, *columns: str) -> np.ndarray:
-        """[columns, rows]"""
+        """Read integer columns as an array [columns, rows]."""
         rows = self.rows(table, ", ".join(f"coalesce({column}, 0)" for column in columns))
         return np.array(rows, np.int64).reshape(-1, len(columns)).T
 
@@ -46,31 +42,24 @@ def read_trace(path: Path) -> dict[str, Any]:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro&immutable=1", uri=True)) as database:
             database.text_factory = lambda text: text.decode(errors="replace")
             export = _Export(database)
-            if not export.tables & {_NVTX, _KERNELS, _COPIES}:
-                if export.tables & {"StringIds", "META_DATA_EXPORT"}:
-                    raise TraceError(
-                        f"{path} has no NVTX ranges and no CUDA activity. Record with nsys profile -t cuda,nvtx."
-                    )
-                raise TraceError(f"{path} is an SQLite file, but not an Nsight Systems export.")
-            return _summed(export) | {"source": path.name}
-    except TraceError:
-        raise
+            if export.tables & {_NVTX, _KERNELS, _COPIES}:
+                return _summed(export) | {"source": path.name}
     except (sqlite3.Error, ValueError, TypeError, OverflowError) as error:
         raise TraceError(f"{path} is damaged, or not an Nsight Systems export: {error}.") from None
+    if export.tables & {"StringIds", "META_DATA_EXPORT"}:
+        raise TraceError(f"{path} has no NVTX ranges and no CUDA activity. Record with nsys profile -t cuda,nvtx.")
+    raise TraceError(f"{path} is an SQLite file, but not an Nsight Systems export.")
 
 
 def _summed(export: _Export) -> dict[str, Any]:
-    start, end, process, device, correlation, name = export.numbers(
-        _KERNELS, "start", "end", "globalPid >> 24", "deviceId", "correlationId", "shortName"
-    )
+    start, end, process, device, correlation, name = export.numbers(_KERNELS, *_ACTIVITY, "correlationId", "shortName")
     threads = _threads(export, int(end.max(initial=0)))
     _attach_launches(export, threads, process, correlation, end - start)
     by_process = defaultdict(list)
     for identity, thread in threads.items():
         by_process[identity >> 24].append(thread)
     everything, processes = range_totals(by_process)
-    copies = export.numbers(_COPIES, "start", "end", "globalPid >> 24", "deviceId", "copyKind", "bytes")
-    sets = export.numbers(_SETS, "start", "end", "globalPid >> 24", "deviceId")
+    copies, sets = export.numbers(_COPIES, *_ACTIVITY, "copyKind", "bytes"), export.numbers(_SETS, *_ACTIVITY)
     return {
         "kernelCount": len(start),
         "kernelSeconds": int((end - start).sum()) / 1e9,
@@ -83,9 +72,8 @@ def _summed(export: _Export) -> dict[str, Any]:
 
 
 def _threads(export: _Export, last_kernel: int) -> dict[int, Thread]:
-    rows = export.rows(
-        _NVTX, "start, end, globalTid, text, textId, eventType", f"eventType IN {_PUSH_POP + _START_END}"
-    )
+    columns = "start, end, globalTid, text, textId, eventType"
+    rows = export.rows(_NVTX, columns, f"eventType IN {_PUSH_POP + _START_END}")
     last = max(last_kernel, max((row[1] or row[0] for row in rows), default=0))  # ends what was still open
     threads: dict[int, Thread] = defaultdict(Thread)
     for start, end, thread, text, text_id, kind in rows:
@@ -97,10 +85,9 @@ def _threads(export: _Export, last_kernel: int) -> dict[int, Thread]:
 def _attach_launches(
     export: _Export, threads: dict[int, Thread], process: np.ndarray, correlation: np.ndarray, durations: np.ndarray
 ) -> None:
-    """A kernel meets the call that launched it by their process and correlation number."""
-    times, thread_ids, numbers = np.concatenate(
-        [export.numbers(table, "start", "globalTid", "correlationId") for table in _LAUNCHES], 1
-    )
+    """Match each kernel to the call that launched it, by process and correlation ID, and give it to that thread."""
+    calls = [export.numbers(table, "start", "globalTid", "correlationId") for table in _LAUNCHES]
+    times, thread_ids, numbers = np.concatenate(calls, 1)
     if not (len(times) and len(process)):
         return
     _, compact = np.unique(np.concatenate([thread_ids >> 24, process]), return_inverse=True)
@@ -118,24 +105,16 @@ def _attach_launches(
 def _kernel_totals(export: _Export, names: np.ndarray, durations: np.ndarray) -> list[dict[str, Any]]:
     kinds, which, calls = np.unique(names, return_inverse=True, return_counts=True)
     seconds = np.bincount(which, durations, len(kinds)) / 1e9
-    return [
-        {
-            "name": str(export.strings.get(int(kinds[i]), "(unnamed)")),
-            "calls": int(calls[i]),
-            "seconds": float(seconds[i]),
-        }
-        for i in (-seconds).argsort()
-    ]
+    labels = [str(export.strings.get(kind, "(unnamed)")) for kind in kinds.tolist()]
+    return [{"name": labels[i], "calls": int(calls[i]), "seconds": float(seconds[i])} for i in (-seconds).argsort()]
 
 
 def _copy_totals(copies: np.ndarray) -> list[dict[str, Any]]:
     totals = []
     for kind in np.unique(copies[4]).tolist():
         start, end, *_, size = copies[:, copies[4] == kind]
-        name = _COPY_KINDS.get(kind, f"kind {kind}")
-        totals.append(
-            {"name": name, "calls": len(start), "seconds": int((end - start).sum()) / 1e9, "bytes": int(size.sum())}
-        )
+        name, seconds = _COPY_KINDS.get(kind, f"kind {kind}"), int((end - start).sum()) / 1e9
+        totals.append({"name": name, "calls": len(start), "seconds": seconds, "bytes": int(size.sum())})
     return totals
 
 
@@ -149,17 +128,16 @@ def _devices(export: _Export, kernels: np.ndarray, copies: np.ndarray, sets: np.
         for device in np.unique(activity[3, activity[2] == process]).tolist():
             own, ran, copied = (x[:, (x[2] == process) & (x[3] == device)] for x in (activity, kernels, copies))
             busy, window = busy_time(own[0], own[1]), int(own[1].max() - own[0].min())
-            devices.append(
-                {
-                    "process": process & 0xFFFFFF,
-                    "device": device,
-                    "name": str(names.get(gpus.get((process & 0xFFFFFF, device), device), "GPU")),
-                    "kernelCount": ran.shape[1],
-                    "kernelSeconds": int((ran[1] - ran[0]).sum()) / 1e9,
-                    "copySeconds": int((copied[1] - copied[0]).sum()) / 1e9,
-                    "idleShare": 1 - busy / window if window else 0.0,
-                    "kernels": _kernel_totals(export, ran[4], ran[1] - ran[0]),
-                    "copies": _copy_totals(copied),
-                }
-            )
+            row = {
+                "process": process & 0xFFFFFF,
+                "device": device,
+                "name": str(names.get(gpus.get((process & 0xFFFFFF, device), device), "GPU")),
+                "kernelCount": ran.shape[1],
+                "kernelSeconds": int((ran[1] - ran[0]).sum()) / 1e9,
+                "copySeconds": int((copied[1] - copied[0]).sum()) / 1e9,
+                "idleShare": 1 - busy / window if window else 0.0,
+                "kernels": _kernel_totals(export, ran[4], ran[1] - ran[0]),
+                "copies": _copy_totals(copied),
+            }
+            devices.append(row)
     return devices

@@ -1,4 +1,4 @@
-"""Flags spelled `-trainMode` or `--train-mode`, and mistakes answered in one line."""
+"""The argument parser. It accepts `-trainMode` and `--train-mode`, and reports a mistake in one line."""
 
 import argparse
 import re
@@ -86,11 +86,8 @@ def add_model(parser: Parser) -> None:
 
 def add_inference(parser: Parser) -> None:
     add_model(parser)
-    parser.flag(
-        "mode",
-        "the arithmetic (default: as the model was trained or stored)",
-        choices=("full", "half", "int8", "custom"),
-    )
+    modes = ("full", "half", "int8", "custom")
+    parser.flag("mode", "the arithmetic (default: as the model was trained or stored)", choices=modes)
     parser.flag("weight_bits", "width of weights, for -mode custom", type=int)
     parser.flag("activation_bits", "width of activations, for -mode custom", type=int)
     add_device(parser)
@@ -101,12 +98,7 @@ def add_device(parser: Parser) -> None:
 
 
 def inference_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {
-        "mode": args.mode,
-        "device": args.devices,
-        "weight_bits": args.weight_bits,
-        "activation_bits": args.activation_bits,
-    }
+    return {name: getattr(args, name) for name in ("mode", "weight_bits", "activation_bits")} | {"device": args.devices}
 
 
 def add_search(parser: Parser) -> None:
@@ -118,8 +110,5 @@ def add_search(parser: Parser) -> None:
 def search_options(args: argparse.Namespace) -> dict[str, Any]:
     if args.length_penalty is not None and (args.beam or 1) == 1 and not getattr(args, "n_best", None):
         raise UserError("-lengthPenalty has no effect on greedy decoding. Add -beam.")
-    return {
-        name: getattr(args, name)
-        for name in ("beam", "length_penalty", "batch_size")
-        if getattr(args, name) is not None
-    }
+    options = {name: getattr(args, name) for name in ("beam", "length_penalty", "batch_size")}
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,6 +1,7 @@
 """Continue a text with a language model: greedily, unless -temperature, -topK or -topP is given."""
 
 from transept.cli.flags import Parser, add_inference, inference_options
+from transept.core.runtime.log import log
 
 
 def parser() -> Parser:
@@ -18,7 +19,6 @@ def parser() -> Parser:
 def run(arguments: list[str]) -> None:
     args = parser().read(arguments)
 
-    from transept.core.runtime.log import log
     from transept.core.runtime.machine import tune_process
     from transept.lm import LanguageModel
 
@@ -26,9 +26,5 @@ def run(arguments: list[str]) -> None:
     model, prompt = LanguageModel.load(args.trained_model, **inference_options(args)), args.prompt or ""
     if model.description != "fp32":
         log.info(f"Running as {model.description}.")
-    print(
-        prompt
-        + model.generate(
-            prompt, args.tokens, temperature=args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed
-        )
-    )
+    sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
+    print(prompt + model.generate(prompt, args.tokens, **sampling))

@@ -5,7 +5,6 @@ usage: transept profile report TRACE [-json] [-html FILE]
        transept profile compare VARIANT … [-steps N] -- TRAIN-FLAGS
 """
 
-import itertools
 import re
 import shlex
 import shutil
@@ -18,6 +17,7 @@ from typing import Any
 from transept.cli import train
 from transept.cli.flags import Parser, given_settings
 from transept.cli.streams import refuse_overwrite
+from transept.core.checkpoint.run_folder import next_free
 from transept.core.errors import UserError, suggest
 from transept.core.runtime.files import to_json, write_text
 from transept.core.runtime.log import log
@@ -33,12 +33,10 @@ def run(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "-help", "--help"):
         print(__doc__)
         return 0
-    if arguments[0] not in actions:
-        raise UserError(
-            f"transept profile takes report, nsys or compare, not {arguments[0]!r}.{suggest(arguments[0], actions)}"
-        )
-    cut = arguments.index("--") if "--" in arguments and arguments[0] != "report" else len(arguments)
-    return actions[arguments[0]](arguments[1:cut], arguments[cut + 1 :])
+    if (action := arguments[0]) not in actions:
+        raise UserError(f"transept profile takes report, nsys or compare, not {action!r}.{suggest(action, actions)}")
+    cut = arguments.index("--") if "--" in arguments and action != "report" else len(arguments)
+    return actions[action](arguments[1:cut], arguments[cut + 1 :])
 
 
 def _report(arguments: list[str], _: list[str]) -> int:
@@ -71,23 +69,18 @@ def _checked(train_flags: list[str]) -> tuple[Settings, dict[str, Any]]:
 
 
 def _nsys(arguments: list[str], train_flags: list[str]) -> int:
-    flags = Parser(
-        "profile nsys",
-        "Train under Nsight Systems, capture the steps after a warm-up, and report.",
-        "[flags] -- TRAIN-FLAGS",
-    )
+    about = "Train under Nsight Systems, capture the steps after a warm-up, and report."
+    flags = Parser("profile nsys", about, "[flags] -- TRAIN-FLAGS")
     flags.flag("steps", "steps to capture", type=int, default=STEPS)
     flags.switch("json", "print one JSON object")
     args = flags.read(arguments)
     settings, given = _checked(train_flags)
     if given.keys() & {*LIMITS, "resume", "profile"}:
-        raise UserError(
-            "The run ends when it is captured. Give -steps before the --, and no limit, -profile or -resume after it."
-        )
+        remedy = "Give -steps before the --, and no limit, -profile or -resume after it."
+        raise UserError(f"The run ends when it is captured. {remedy}")
     if args.steps < 1:
         raise UserError(f"-steps takes 1 or more, not {args.steps}.")
 
-    from transept.core.checkpoint.run_folder import next_free
     from transept.core.runtime.machine import choose_devices
     from transept.profiling import nsys
     from transept.profiling.reports import NSYS_EXPORT
@@ -99,9 +92,8 @@ def _nsys(arguments: list[str], train_flags: list[str]) -> int:
         recorded = Path(scratch) / "trace.nsys-rep"
         done = nsys.record([*TRAIN, *train_flags, "-profile", str(args.steps), "-outDir", str(folder)], recorded, gpu)
         if done.returncode or not recorded.is_file():
-            raise UserError(
-                f"The run under nsys left no trace (exit status {done.returncode}). {done.stdout.strip()[-300:]}"
-            )
+            output = done.stdout.strip()[-300:]
+            raise UserError(f"The run under nsys left no trace (exit status {done.returncode}). {output}")
         shutil.move(recorded, folder / recorded.name)
     nsys.export_sqlite(folder / recorded.name, folder / NSYS_EXPORT)
     _show(folder, args.json, folder / "profile.html")
@@ -125,8 +117,7 @@ def _compare(arguments: list[str], common: list[str]) -> int:
 
     from transept.profiling.compare import comparison_table, plot_comparison, run_variant
 
-    free = (Path(f"models/compare{number}") for number in itertools.count(1))
-    folder = Path(args.out_dir or next(path for path in free if not path.exists()))
+    folder = Path(args.out_dir) if args.out_dir else next_free(Path("models"), "compare")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"-outDir {folder} is not empty. Name a new folder.")
     rows = []

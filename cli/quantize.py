@@ -51,11 +51,8 @@ def run(arguments: list[str]) -> None:
     load = (mt.Translator if task is mt else lm.LanguageModel).load
     exact = load(source, mode="full", device=args.devices)
     title, data = _check_data(args, exact, original.settings)
-    outputs = (
-        {bits: Path(args.output) / f"{bits}-bit.chkpt" for bits in args.sweep}
-        if args.sweep
-        else {args.weight_bits: Path(args.output)}
-    )
+    sweep = {bits: Path(args.output) / f"{bits}-bit.chkpt" for bits in args.sweep or ()}
+    outputs = sweep or {args.weight_bits: Path(args.output)}
     first, expected = _measure(exact, data, None, names_data(args))
     rows = [first | {"weightBits": 32, "weightBytes": weight_bytes(original.weights), "file": str(source)}]
     for bits, output in outputs.items():
@@ -63,19 +60,17 @@ def run(arguments: list[str]) -> None:
         task.quantize(source, output, weight_bits=bits, activation_bits=args.activation_bits)
         stored = Checkpoint.load(output)
         row, _ = _measure(load(output, device=args.devices), data, expected, names_data(args))
-        rows.append(
-            row | (stored.quantization or {}) | {"weightBytes": weight_bytes(stored.weights), "file": str(output)}
-        )
+        row |= stored.quantization or {}
+        rows.append(row | {"weightBytes": weight_bytes(stored.weights), "file": str(output)})
     if args.sweep:
         plot_costs(rows, Path(args.output) / "sweep.png")
-    print(
-        to_json({"checkedOn": title, "models": rows}) if args.json else cost_table(f"Checked on {title}", rows).text()
-    )
+    table = cost_table(f"Checked on {title}", rows)
+    print(to_json({"checkedOn": title, "models": rows}) if args.json else table.text())
     log.info(f"Wrote {args.output}.")
 
 
 def _check_data(args: argparse.Namespace, model: Any, trained: Any) -> tuple[str, Any]:
-    """A text; or pairs, whose references are None if there are none."""
+    """Choose the data for the check: its title, and a text or a list of (source, reference or None)."""
     translating = model.settings.task == "mt"
     if translating and args.source and not (args.reference or names_corpus(args)):
         from transept.core.data.text import read_lines
@@ -94,9 +89,8 @@ def _check_data(args: argparse.Namespace, model: Any, trained: Any) -> tuple[str
     if not translating:
         return "a text that the float model wrote", model.generate("", 500, temperature=1.0) + "."
     tokenizer, rng = model.source_tokenizer, random.Random(0)
-    words = [i for i, piece in enumerate(tokenizer.pieces) if not piece.startswith("<")][:500] or range(
-        len(tokenizer) - 220, len(tokenizer) - 130
-    )
+    ascii_bytes = range(len(tokenizer) - 220, len(tokenizer) - 130)  # for the byte tokenizer, which has no words
+    words = [i for i, piece in enumerate(tokenizer.pieces) if not piece.startswith("<")][:500] or ascii_bytes
     lines = [tokenizer.decode(rng.choices(words, k=8)) for _ in range(DEFAULT_CHECK)]
     return "random words, a hard case (name real data with -source or -datapath)", [(line, None) for line in lines]
 

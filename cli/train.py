@@ -58,9 +58,6 @@ def _describe(summary: dict[str, Any]) -> str:
     for sample in summary["samples"]:
         lines += [*(f"  {name + ':':14}{printable(text)}" for name, text in sample.items()), ""]
     scores = (summary["validation"] or {}).items()
-    lines.append(
-        f"{summary['folder']}: {summary['steps']} steps in {summary['seconds']:.0f} s, "
-        f"{summary['tokensPerSecond']:,.0f} tokens/s"
-        + "".join(f", {name} {value:.4g}" for name, value in scores if isinstance(value, float))
-    )
-    return "\n".join(lines)
+    speed = f"{summary['steps']} steps in {summary['seconds']:.0f} s, {summary['tokensPerSecond']:,.0f} tokens/s"
+    results = [f"{name} {value:.4g}" for name, value in scores if isinstance(value, float)]
+    return "\n".join([*lines, f"{summary['folder']}: {', '.join([speed, *results])}"])

@@ -9,7 +9,7 @@ import torch
 
 from transept.core.attention.kernels import without_cudnn_attention
 from transept.core.checkpoint.format import Checkpoint
-from transept.core.checkpoint.inference import load_model, write_integers
+from transept.core.checkpoint.inference import load_model, quantizer
 from transept.core.data.config import DataConfig
 from transept.core.data.tokenizers import SPECIALS, ByteTokenizer, Tokenizer
 from transept.core.errors import UserError
@@ -56,10 +56,9 @@ class LanguageModel:
             stream = tokenize(text, self.tokenizer)
         if not len(stream):
             raise UserError("The text to score is empty.")
+        windows = self.settings.select(WindowConfig)
         with without_cudnn_attention(), out_of_memory_says("Lower -batchSize, -context or -memLen."):
-            scores = score_stream(
-                self.model, stream, self.settings.select(WindowConfig), Ranks(self.device), max_batches
-            )
+            scores = score_stream(self.model, stream, windows, Ranks(self.device), max_batches)
         return scores | {"mode": self.description}
 
     @torch.inference_mode()
@@ -106,8 +105,4 @@ def _with_lengths(stored: Settings, lengths: dict[str, Any]) -> Settings:
     return s
 
 
-def quantize(
-    model: str | Path, output: str | Path, *, weight_bits: int | None = None, activation_bits: int | None = None
-) -> None:
-    """Write the model as integers: by default int8, or at the widths that it was trained for."""
-    write_integers(Checkpoint.load(model, "lm"), build_model, output, weight_bits, activation_bits)
+quantize = quantizer("lm", build_model)

@@ -18,10 +18,8 @@ class AdaptiveEmbedding(nn.Module):
 
     def __init__(self, vocabulary: int, config: ModelConfig) -> None:
         super().__init__()
-        if config.cutoffs[-1] >= vocabulary:
-            raise UserError(
-                f"-cutoffs go up to {config.cutoffs[-1]:,}, but the vocabulary has {vocabulary:,} entries. Lower them."
-            )
+        if (last := config.cutoffs[-1]) >= vocabulary:
+            raise UserError(f"-cutoffs go up to {last:,}, but the vocabulary has {vocabulary:,} entries. Lower them.")
         self.d_model, self.clusters = config.d_model, list(itertools.pairwise([0, *config.cutoffs, vocabulary]))
         self.widths = [max(1, config.d_model // config.div_val**i) for i in range(len(self.clusters))]
         # The first table also has a row for each later cluster, which a tied softmax uses to choose among them.
@@ -38,12 +36,11 @@ class AdaptiveEmbedding(nn.Module):
         flat, parts, places = tokens.flatten(), [], []
         for i, (start, end) in enumerate(self.clusters):
             places.append(((flat >= start) & (flat < end)).nonzero()[:, 0])
-            part = vectors = self.tables[i](flat[places[-1]] - start)
+            vectors = self.tables[i](flat[places[-1]] - start)
             if str(i) in self.projections:
-                part = (vectors @ self.projections[str(i)](torch.arange(self.widths[i], device=flat.device))).to(
-                    vectors.dtype
-                )
-            parts.append(part)
+                projection = self.projections[str(i)](torch.arange(self.widths[i], device=flat.device))
+                vectors = (vectors @ projection).to(vectors.dtype)
+            parts.append(vectors)
         return torch.cat(parts).index_select(0, torch.cat(places).argsort()).view(*tokens.shape, self.d_model)
 
 
@@ -76,9 +73,8 @@ class AdaptiveSoftmax(Output):
     def log_probs(self, hidden: Tensor) -> Tensor:
         head, *tails = (words(down(hidden)).log_softmax(-1) for words, down in zip(self.words, self.projections))
         frequent = self.clusters[0][1]
-        return torch.cat(
-            [head[:, :frequent], *(tail + head[:, frequent + i, None] for i, tail in enumerate(tails))], -1
-        )
+        rare = [tail + head[:, frequent + i, None] for i, tail in enumerate(tails)]
+        return torch.cat([head[:, :frequent], *rare], -1)
 
 
 class SampledSoftmax(SoftmaxOutput):

@@ -24,11 +24,10 @@ class Decoder(Model):
             table = token_table(vocabulary, config.d_model, config)
             tied = table if config.tie_embeddings else None
             self.embeddings = build_embeddings(table, config)
-            self.output = (
-                SampledSoftmax(vocabulary, config, tied)
-                if config.sampled_softmax
-                else SoftmaxOutput(config.d_model, vocabulary, config.output_bias, tied)
-            )
+            if config.sampled_softmax:
+                self.output = SampledSoftmax(vocabulary, config, tied)
+            else:
+                self.output = SoftmaxOutput(config.d_model, vocabulary, config.output_bias, tied)
         self.stack = Stack(config, config.decoder_layers, causal=True)
 
     def attentions(self) -> list[Attention]:
@@ -40,9 +39,7 @@ class Decoder(Model):
         The last `overlap` tokens will be fed again, so they stay out of that memory.
         """
         lengths = [attention.memory_length() for attention in self.attentions()]
-        states = [
-            LayerState(memory=memory[i] if memory else None, remember=length > 0) for i, length in enumerate(lengths)
-        ]
+        states = [LayerState(memory=memory[i] if memory else None, remember=n > 0) for i, n in enumerate(lengths)]
         hidden = self.stack(self.embeddings(tokens), states)
         fresh = max(0, tokens.shape[1] - overlap)
         return hidden, [_remembered(state, fresh, length) for state, length in zip(states, lengths) if length]

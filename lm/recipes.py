@@ -27,9 +27,8 @@ def with_task_defaults(settings: Settings) -> Settings:
 def with_model_type(settings: Settings, tokens: int, device: torch.device) -> Settings:
     if settings.model_type != "auto":
         return with_recipe(settings, MODEL_TYPES[settings.model_type])
-    recipe: dict[str, Any] = dict(
-        zip(_KEYS, next(values for most, values in (_GPU if device.type == "cuda" else _CPU) if tokens <= most))
-    )
+    sizes = _GPU if device.type == "cuda" else _CPU
+    recipe: dict[str, Any] = next(dict(zip(_KEYS, values)) for most, values in sizes if tokens <= most)
     if settings.optimizer in ("adam", "adamw") and settings.schedule != "noam":
         recipe["lr"] = 0.4 / (settings.d_model or recipe["d_model"])
     s = with_recipe(settings, recipe)

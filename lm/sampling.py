@@ -37,8 +37,8 @@ class Sampler:
 
 
 class Continuation:
-    """A text that the model has read. With absolute positions it starts again, from the last half of its
-    window, whenever that window is full; with relative ones its caches slide."""
+    """The key-value caches of a text being generated. With relative positions they slide. With absolute ones
+    they cannot, so a full window is cleared and refilled from its last half."""
 
     def __init__(self, model: Decoder, window: int, sliding: bool) -> None:
         self.model, self.window = model, window

@@ -11,14 +11,10 @@ from transept.core.training.setup import Run, run_training
 from transept.mt.data.corpus import in_memory
 from transept.mt.task import TranslationTask
 
+Pairs = Iterable[Any] | None
 
-def train(
-    pairs: Iterable[Any] | None = None,
-    valid: Iterable[Any] | None = None,
-    *,
-    config: str | Path | None = None,
-    **settings: Any,
-) -> Run:
+
+def train(pairs: Pairs = None, valid: Pairs = None, *, config: str | Path | None = None, **settings: Any) -> Run:
     """Train on (source, target) `pairs` or a torchtext dataset; without them, on `datapath` or `dataset`.
 
     `settings` are the flags of `transept train` in snake_case, over the preset or TOML file `config`.
@@ -27,9 +23,7 @@ def train(
         raise UserError("Validation pairs need training pairs beside them.")
     if pairs is not None and (settings.get("datapath") or settings.get("dataset")):
         raise UserError("Give pairs, or a datapath or dataset, but not both.")
-    listed = [
-        None if given is None else list(in_memory(given, name).read())
-        for given, name in ((pairs, "train"), (valid, "valid"))
-    ]
-    make_task = partial(TranslationTask, pairs=listed[0], valid_pairs=listed[1])
+    train_pairs = None if pairs is None else list(in_memory(pairs, "train").read())
+    valid_pairs = None if valid is None else list(in_memory(valid, "valid").read())
+    make_task = partial(TranslationTask, pairs=train_pairs, valid_pairs=valid_pairs)
     return run_training(load_settings(config, **settings), {"mt": make_task})

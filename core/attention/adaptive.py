@@ -28,17 +28,13 @@ class AdaptiveAttention(MemoryAttention, StepAware):
         self.limit, self.ramp, self.loss_weight = options.span_limit, options.span_ramp, options.span_loss
         self.span = nn.Parameter(torch.full((config.heads,), options.span_init))
         # Row δ − 1 for δ = 1…S; in a two-way layer, row δ + S for δ = −S…S.
-        self.distance_keys = nn.Parameter(
-            torch.empty(self.limit if causal else 2 * self.limit + 1, config.d_head).normal_()
-        )
+        rows = self.limit if causal else 2 * self.limit + 1
+        self.distance_keys = nn.Parameter(torch.empty(rows, config.d_head).normal_())
         self.persistent = options.persistent_memory
         if self.persistent:  # stored small and scaled up, so that they learn as fast as a Linear's weights
-            self.persistent_keys = nn.Parameter(
-                torch.empty(config.heads, self.persistent, config.d_head).normal_(std=config.d_head**-0.5)
-            )
-            self.persistent_values = nn.Parameter(
-                torch.empty_like(self.persistent_keys).normal_(std=self.persistent**-0.5)
-            )
+            shape = config.heads, self.persistent, config.d_head
+            self.persistent_keys = nn.Parameter(torch.empty(shape).normal_(std=config.d_head**-0.5))
+            self.persistent_values = nn.Parameter(torch.empty(shape).normal_(std=self.persistent**-0.5))
 
     def reach(self) -> int:
         """The farthest distance that any head weighs. Reading it waits for the device."""

@@ -21,7 +21,7 @@ _EMBEDDED = "npz:"
 
 @dataclass(frozen=True)
 class Pattern:
-    """A built-in pattern. Of `strided`, only the local part; its stride is the backend's to add."""
+    """A built-in pattern. For `strided` it holds only the local part, and the backend adds the strided part."""
 
     name: str
     causal: bool
@@ -87,9 +87,8 @@ def embed_layout(layout: str) -> str:
     if layout in LAYOUTS or layout.startswith(_EMBEDDED):
         return layout
     if not Path(layout).is_file():
-        raise UserError(
-            f"-layout {layout} is neither a file nor one of {', '.join(LAYOUTS)}.{suggest(layout, LAYOUTS)}"
-        )
+        choices = f"{', '.join(LAYOUTS)}.{suggest(layout, LAYOUTS)}"
+        raise UserError(f"-layout {layout} is neither a file nor one of {choices}")
     return _EMBEDDED + base64.b64encode(zlib.compress(Path(layout).read_bytes())).decode()
 
 
@@ -102,18 +101,15 @@ def read_layout(config: AttentionConfig) -> tuple[Tensor, Tensor | None]:
             arrays = {name: file[name].astype(bool) for name in ("layout", "mask") if name == "layout" or name in file}
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
         raise UserError(f"{path} is not an .npz file with an array named layout.") from None
-    longest, block_size = config.longest_input, config.options.block_size
+    longest, block = config.longest_input, config.options.block_size
     for name, array in arrays.items():
         side = array.shape[-1] if array.ndim else 0
         if array.shape not in ((side, side), (config.heads, side, side)):
-            raise UserError(
-                f"{path}: {name} is {array.shape}, but must be square, or a square for each of {config.heads} heads."
-            )
-    covered = arrays["layout"].shape[-1] * block_size
+            shapes = f"square, or a square for each of {config.heads} heads"
+            raise UserError(f"{path}: {name} is {array.shape}, but must be {shapes}.")
+    covered = arrays["layout"].shape[-1] * block
     if covered < longest:
-        raise UserError(
-            f"{path} covers {covered} tokens with -blockSize {block_size}, but inputs have up to {longest}."
-        )
+        raise UserError(f"{path} covers {covered} tokens with -blockSize {block}, but inputs have up to {longest}.")
     if "mask" in arrays and arrays["mask"].shape[-1] != covered:
         raise UserError(f"{path}: the layout covers {covered} tokens, so the mask must be {covered} by {covered}.")
     tensors = {name: torch.from_numpy(array).view(-1, *array.shape[-2:]) for name, array in arrays.items()}

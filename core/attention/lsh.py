@@ -4,6 +4,7 @@ In each round a query sees the last W earlier tokens of its own bucket; in a two
 bucket within W/2 of its rank. The rounds together give one softmax over the union of these keys.
 """
 
+import functools
 import itertools
 
 import torch
@@ -72,7 +73,7 @@ class LshAttention(Attention, StepAware):
         buckets = state.choices if state.choices is not None and state.cache is None else self.hash(k)
         state.choices = buckets
         if state.keep is not None:
-            buckets = buckets.masked_fill(~state.keep[:, None], 2 * self.half_buckets)  # padding keeps to itself
+            buckets = buckets.masked_fill(~state.keep[:, None], 2 * self.half_buckets)  # padding has its own bucket
         if q.shape[2] < k.shape[2]:
             return self._attend_last(q, k, v, buckets)
         rows = max(1, _SCORES_AT_ONCE // (2 * self.width * q.shape[2])) if q.is_cpu else q.shape[0] * self.heads
@@ -83,12 +84,11 @@ class LshAttention(Attention, StepAware):
         return self.rounds * (2 * min(self.width, length) + 3 * self.d_head)  # each round also gathers its inputs
 
     def _places(self, buckets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each round's order by (bucket, position); each token's slot in it; and its place on a line where
-        buckets lie more than W apart, so that the distance between two places alone says who sees whom."""
+        """Sort each round's tokens by (bucket, position). Returns the order, its inverse, and that inverse with a
+        gap of W between buckets, so that two tokens see each other exactly when their places are within W."""
         order = buckets.argsort(dim=-1, stable=True)
-        slots = torch.empty_like(order).scatter_(
-            -1, order, torch.arange(order.shape[-1], device=order.device).expand_as(order)
-        )
+        ranks = torch.arange(order.shape[-1], device=order.device).expand_as(order)
+        slots = torch.empty_like(order).scatter_(-1, order, ranks)
         return order, slots, slots + buckets * self.width
 
     def _attend_last(self, q: Tensor, k: Tensor, v: Tensor, buckets: Tensor) -> Tensor:
@@ -142,9 +142,7 @@ def _first_seen(places: Tensor, query_at: Tensor, key_at: Tensor, back: int, ahe
         outside.append(gaps.clamp(nearest, back).sub_(gaps).abs_())  # 0 where the gap is within the window
     hidden = outside.pop()
     if outside:
-        seen_before = outside.pop()
-        for earlier in outside:
-            torch.minimum(seen_before, earlier, out=seen_before)
+        seen_before = functools.reduce(lambda a, b: torch.minimum(a, b, out=a), outside)
         hidden += seen_before.clamp_(max=1).neg_().add_(1)
     visible = ~hidden.bool()
     return visible & (query_at[..., None] != key_at[..., None, :]) if ahead else visible

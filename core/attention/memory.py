@@ -1,4 +1,4 @@
-"""What the backends that score by distance, and carry memory from batch to batch, have in common."""
+"""The base class of relative and adaptive attention, which score by distance and carry memory between batches."""
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class MemoryAttention(Attention):
         return q, *split_heads(self.key_value(context), self.heads, self.d_head)
 
     def distance_range(self, q: Tensor, k: Tensor) -> Tensor:
-        """The distances that `by_key` expects in its columns: from the farthest back, down."""
+        """The query-key distances in descending order, as `by_key` expects them in its columns."""
         return torch.arange(k.shape[-2] - 1, -2 if self.causal else -q.shape[-2] - 1, -1, device=q.device)
 
     def visible(self, q: Tensor, k: Tensor, state: LayerState, nearest: int, farthest: int) -> Tensor:
@@ -34,7 +34,7 @@ class MemoryAttention(Attention):
 
 
 def by_key(by_distance: Tensor, keys: int) -> Tensor:
-    """Scores [..., queries, distances], over `distance_range`, as [..., queries, keys].
+    """Transformer-XL's relative shift: scores [..., queries, distances] become [..., queries, keys].
 
     Each row starts one column earlier than the row above, so this is a view. In a causal layer
     the places of future keys hold other rows' scores, which the mask then hides.

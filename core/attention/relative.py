@@ -36,9 +36,8 @@ class RelativeAttention(MemoryAttention):
             self.distance_keys = nn.Parameter(torch.empty(heads, rows, d_head).normal_(std=config.init_std or 0.1))
             self.distance_bias = nn.Parameter(torch.zeros(heads, rows))
         elif self.kind == 3:
-            self.positions = nn.Parameter(
-                torch.empty(self.table_length, config.d_model).normal_(std=config.init_std or 0.5)
-            )
+            table = torch.empty(self.table_length, config.d_model)
+            self.positions = nn.Parameter(table.normal_(std=config.init_std or 0.5))
 
     def project(self, x: Tensor, memory: Tensor | None, state: LayerState) -> tuple[Tensor, ...]:
         if self.kind == 3:

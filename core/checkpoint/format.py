@@ -21,6 +21,7 @@ from transept.core.settings.options import camel
 
 FORMAT_VERSION = 1
 BEST, LAST = "best.chkpt", "last.chkpt"
+MISFIT = "The checkpoint's weights do not fit its settings"
 _SCHEME_KEYS = [camel(spec.name) for spec in fields(Scheme)]
 
 
@@ -56,10 +57,8 @@ class Checkpoint:
         content = _read(path)
         if not isinstance(content, dict) or not isinstance(content.get("formatVersion"), int):
             raise UserError(f"{path} is not a Transept checkpoint.")
-        if content["formatVersion"] > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format {content['formatVersion']}, newer than this version's. Upgrade Transept."
-            )
+        if (version := content["formatVersion"]) > FORMAT_VERSION:
+            raise UserError(f"{path} has format {version}, newer than this version's. Upgrade Transept.")
         try:
             states = content["tokenizers"]
             tokenizers = [restore_tokenizer(states[0])]
@@ -89,22 +88,20 @@ class Checkpoint:
 
 
 def checkpoint_path(model: str | Path) -> Path:
+    """The file that `model` means: itself, or the best checkpoint of a run's folder, or else its last."""
     path = Path(model).expanduser()
-    if path.is_dir():
-        found = [path / name for name in (BEST, LAST) if (path / name).is_file()]
-        if not found:
-            raise UserError(f"{path} holds no {BEST}. Name a run's folder or a checkpoint file.")
-        return found[0]
-    if not path.is_file():
-        raise UserError(f"There is no model at {path}. Name a run's folder or a checkpoint file.")
-    return path
+    for file in (path, path / BEST, path / LAST):
+        if file.is_file():
+            return file
+    fault = f"{path} holds no {BEST}" if path.is_dir() else f"There is no model at {path}"
+    raise UserError(f"{fault}. Name a run's folder or a checkpoint file.")
 
 
 def load_weights(model: torch.nn.Module, weights: dict[str, Tensor]) -> None:
     try:
         model.load_state_dict(weights)
     except (RuntimeError, TypeError) as error:
-        raise UserError(f"The checkpoint's weights do not fit its settings: {str(error)[:400]}") from None
+        raise UserError(f"{MISFIT}: {str(error)[:400]}") from None
 
 
 def average(models: Sequence[str | Path]) -> Checkpoint:
@@ -137,11 +134,9 @@ def _signature(checkpoint: Checkpoint) -> Any:
 
 
 def _on_cpu(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies that stay tied, and so are stored once."""
-    copies: dict[tuple[int, torch.Size], Tensor] = {}
-    for weight in weights.values():
-        if (weight.data_ptr(), weight.shape) not in copies:
-            copies[weight.data_ptr(), weight.shape] = weight.detach().cpu()
+    """Move the weights to the CPU. Tied weights share one copy, so that torch.save stores it once."""
+    distinct = {(weight.data_ptr(), weight.shape): weight for weight in weights.values()}
+    copies = {key: weight.detach().cpu() for key, weight in distinct.items()}
     return {name: copies[weight.data_ptr(), weight.shape] for name, weight in weights.items()}
 
 

@@ -17,7 +17,7 @@ from transept.core.nn.linear import PackedLinear
 from transept.core.quantization.aware import is_range
 from transept.core.quantization.integer import HalfLinear, IntegerEmbedding, IntegerLinear
 from transept.core.quantization.kernels import Kernel, Simulated, choose_kernel
-from transept.core.quantization.scheme import Scheme, feeds_softmax, swap_modules
+from transept.core.quantization.scheme import Scheme, swap_modules
 from transept.core.runtime.machine import choose_devices, computes_in
 from transept.core.transformer.config import ModelConfig
 
@@ -50,18 +50,12 @@ def plain_model(checkpoint: Checkpoint, build: Builder[M]) -> M:
     return model
 
 
-def scheme_for(
-    checkpoint: Checkpoint, mode: str | None, weight_bits: int | None, activation_bits: int | None
-) -> Scheme | None:
-    """The integer scheme that a mode means for this model; None if it means floats."""
+def scheme_for(checkpoint: Checkpoint, mode: str | None = None, **widths: int | None) -> Scheme | None:
+    """The integer scheme that a mode means for this model, or None for floats. `widths` are fields of Scheme."""
     if mode is not None and mode not in MODES:
         raise UserError(f"-mode is one of {', '.join(MODES)}, not {mode!r}.")
-    widths = {
-        name: bits
-        for name, bits in (("weight_bits", weight_bits), ("activation_bits", activation_bits))
-        if bits is not None
-    }
-    if widths and mode != "custom":
+    given: dict[str, Any] = {name: bits for name, bits in widths.items() if bits is not None}
+    if given and mode != "custom":
         raise UserError("-weightBits and -activationBits need -mode custom.")
     own = own_scheme(checkpoint)
     if mode in (None, "full", "half"):
@@ -69,11 +63,7 @@ def scheme_for(
     own = own or Scheme()
     if mode == "int8":
         return replace(own, weight_bits=min(8, own.weight_bits), activation_bits=min(8, own.activation_bits))
-    return replace(
-        own,
-        weight_bits=widths.get("weight_bits", own.weight_bits),
-        activation_bits=widths.get("activation_bits", own.activation_bits),
-    )
+    return replace(own, **given)
 
 
 def load_model(
@@ -86,10 +76,13 @@ def load_model(
 ) -> tuple[M, str]:
     """The model, and a description of the arithmetic that it really uses."""
     target = choose_devices([] if device is None else [device])[0]
-    scheme = scheme_for(checkpoint, mode, weight_bits, activation_bits)
+    scheme = scheme_for(checkpoint, mode, weight_bits=weight_bits, activation_bits=activation_bits)
     if scheme is None:
         model = plain_model(checkpoint, build).to(target)
-        return model, _make_half(model, target) if mode == "half" else _make_full(model)
+        if mode == "half":
+            return model, _make_half(model, target)
+        swap_modules(model, lambda _, module: PackedLinear(module) if PackedLinear.pays_for(module) else None)
+        return model, "fp32"
     model = skeleton(checkpoint, build)
     kernel, bits = choose_kernel(target, scheme.weight_bits, scheme.activation_bits)
     running = replace(scheme, activation_bits=bits)
@@ -100,29 +93,27 @@ def load_model(
     return model, description
 
 
-def write_integers(
-    checkpoint: Checkpoint, build: Builder[M], output: str | Path, weight_bits: int | None, activation_bits: int | None
-) -> None:
-    """Store the model as integers: by default int8, or at the widths that it was trained for."""
-    scheme = scheme_for(checkpoint, "custom", weight_bits, activation_bits)
-    assert scheme is not None
-    as_integers(checkpoint, skeleton(checkpoint, build), scheme).save(Path(output))
+def quantizer(task: str, build: Builder[M]) -> Callable[..., None]:
+    """Make the public function `quantize` of a task."""
 
+    def quantize(
+        model: str | Path, output: str | Path, *, weight_bits: int | None = None, activation_bits: int | None = None
+    ) -> None:
+        """Write the model as integers: by default int8, or at the widths that it was trained for."""
+        checkpoint = Checkpoint.load(model, task)
+        scheme = scheme_for(checkpoint, "custom", weight_bits=weight_bits, activation_bits=activation_bits)
+        assert scheme is not None
+        as_integers(checkpoint, skeleton(checkpoint, build), scheme).save(Path(output))
 
-def _make_full(model: nn.Module) -> str:
-    swap_modules(model, lambda _, module: PackedLinear(module) if PackedLinear.pays_for(module) else None)
-    return "fp32"
+    return quantize
 
 
 def _make_half(model: nn.Module, device: torch.device) -> str:
     native = next((dtype for dtype in (torch.float16, torch.bfloat16) if computes_in(dtype, device)), None)
     dtype = native or torch.float16
     swap_modules(model, lambda _, m: HalfLinear(m, dtype, simulated=not native) if isinstance(m, nn.Linear) else None)
-    return {
-        torch.float16: "fp16",
-        torch.bfloat16: "bf16",
-        None: "fp16, simulated: this device has no 16-bit arithmetic",
-    }[native]
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return name if native else f"{name}, simulated: this device has no 16-bit arithmetic"
 
 
 def _make_integer(
@@ -140,11 +131,9 @@ def _make_integer(
         levels, ranges = (moved[id(tensor)] for tensor in integers[f"{name}.weight"])
         if isinstance(module, nn.Embedding):
             return IntegerEmbedding((levels, ranges), scheme.weight_bits)
-        inputs, outputs = (
-            r if (r := stored(f"{name}.{side}_quantizer.range")) else None for side in ("input", "output")
-        )
-        own = replace(scheme, requantize_outputs=False) if feeds_softmax(name) else scheme
-        return IntegerLinear((levels, ranges), stored(f"{name}.bias"), (inputs, outputs), own, kernel)
+        # An averaged range of 0 was never measured, so each token then gets its own.
+        averaged = [stored(f"{name}.{side}_quantizer.range") or None for side in ("input", "output")]
+        return IntegerLinear((levels, ranges), stored(f"{name}.bias"), averaged, scheme.for_layer(name), kernel)
 
     swap_modules(model, replacement)
     load_weights(model, {name: checkpoint.weights[name] for name in model.state_dict()})

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from transept.core.checkpoint.format import Checkpoint
+from transept.core.checkpoint.format import MISFIT, Checkpoint
 from transept.core.errors import UserError
-from transept.core.quantization.integer import quantize_weight
+from transept.core.quantization.integer import Quantized, quantize_weight
 from transept.core.quantization.scheme import Scheme, largest
 from transept.core.settings.options import camel
 
@@ -51,9 +51,7 @@ def check_fit(checkpoint: Checkpoint, model: nn.Module) -> None:
             wanted[f"{name}_range"] = [torch.Size([rows, 1]) for rows in (shape[0], 1)]
     for name, shapes in wanted.items():
         if name not in checkpoint.weights or checkpoint.weights[name].shape not in shapes:
-            raise UserError(
-                f"The checkpoint's weights do not fit its settings: {name} is missing or has another shape."
-            )
+            raise UserError(f"{MISFIT}: {name} is missing or has another shape.")
 
 
 def float_weights(checkpoint: Checkpoint, model: nn.Module) -> dict[str, Tensor]:
@@ -65,12 +63,11 @@ def float_weights(checkpoint: Checkpoint, model: nn.Module) -> dict[str, Tensor]
     return weights
 
 
-def integer_weights(checkpoint: Checkpoint, model: nn.Module, scheme: Scheme) -> dict[str, tuple[Tensor, Tensor]]:
+def integer_weights(checkpoint: Checkpoint, model: nn.Module, scheme: Scheme) -> dict[str, Quantized]:
     """Each matrix's integers and ranges, under `scheme`. Tied matrices stay tied."""
     stored = own_scheme(checkpoint) if checkpoint.quantization else None
-    converted: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def convert(name: str, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    def convert(name: str, shape: torch.Size) -> Quantized:
         weight = checkpoint.weights[name]
         if stored is None:
             return quantize_weight(weight, scheme)
@@ -80,11 +77,9 @@ def integer_weights(checkpoint: Checkpoint, model: nn.Module, scheme: Scheme) ->
             return levels, ranges
         return quantize_weight(levels / largest(stored.weight_bits) * ranges, scheme)
 
-    addresses = {name: checkpoint.weights[name].data_ptr() for name, _ in matrices(model)}
-    for name, shape in matrices(model):
-        if addresses[name] not in converted:
-            converted[addresses[name]] = convert(name, shape)
-    return {name: converted[address] for name, address in addresses.items()}
+    names = {checkpoint.weights[name].data_ptr(): (name, shape) for name, shape in matrices(model)}
+    converted = {address: convert(*matrix) for address, matrix in names.items()}
+    return {name: converted[checkpoint.weights[name].data_ptr()] for name, _ in matrices(model)}
 
 
 def as_integers(checkpoint: Checkpoint, model: nn.Module, scheme: Scheme) -> Checkpoint:

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,16 +45,14 @@ def claim_folder(out_dir: str, resume: str) -> Iterator[Path]:
         yield folder
 
 
-def next_free(parent: Path) -> Path:
-    """Makes the first model<N> that is not there."""
+def next_free(parent: Path, stem: str = "model") -> Path:
+    """Create the first of model1, model2 and so on that does not exist. Two processes never get the same one."""
     parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
-        try:
-            (parent / f"model{number}").mkdir()
-        except FileExistsError:
-            continue
-        break
-    return parent / f"model{number}"
+        with suppress(FileExistsError):
+            (parent / f"{stem}{number}").mkdir()
+            break
+    return parent / f"{stem}{number}"
 
 
 class MetricsFile:

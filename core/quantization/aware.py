@@ -1,6 +1,5 @@
 """Quantization-aware training: layers that round their weights and inputs, and learn through it."""
 
-from dataclasses import replace
 from typing import Self
 
 import torch
@@ -11,7 +10,7 @@ from transept.core.nn.linear import Linear
 from transept.core.nn.step_hooks import StepAware
 from transept.core.quantization.integer import IntegerLinear, quantize_weight
 from transept.core.quantization.kernels import Simulated
-from transept.core.quantization.scheme import Scheme, fake_quantize, feeds_softmax, swap_modules, weight_ranges
+from transept.core.quantization.scheme import Scheme, fake_quantize, swap_modules, weight_ranges
 from transept.core.runtime.ranks import Ranks
 
 RANGE_DECAY = 0.95  # remembers about twenty steps, so that a short run settles
@@ -23,7 +22,7 @@ def is_range(name: str) -> bool:
 
 
 class ActivationQuantizer(nn.Module):
-    """A step uses the range that earlier steps left, so recomputation and micro-batches all round alike."""
+    """Fake-quantizes activations. The range changes only between steps, so recomputation rounds the same way."""
 
     range: Tensor
     seen: Tensor
@@ -56,7 +55,7 @@ class QuantizedLinear(Linear):
         self._deployed: list[IntegerLinear] = []  # in a list, to stay out of the module tree
 
     def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        weight = _rounded(self.weight, self.scheme) if self.active else self.weight
+        weight = _rounded(self.weight, self.weight, self.scheme) if self.active else self.weight
         return self.input_quantizer(x, self.active), weight, self.bias
 
     def forward(self, x: Tensor) -> Tensor:
@@ -75,7 +74,7 @@ class QuantizedLinear(Linear):
             ranges = [getattr(q, "range", None) for q in (self.input_quantizer, self.output_quantizer)]
             known = [r if r is not None and r > 0 else None for r in ranges]
             weight = quantize_weight(self.weight, self.scheme)
-            self._deployed.append(IntegerLinear(weight, self.bias, (known[0], known[1]), self.scheme, Simulated))
+            self._deployed.append(IntegerLinear(weight, self.bias, known, self.scheme, Simulated))
         return self._deployed[0]
 
 
@@ -86,14 +85,12 @@ class QuantizedEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows = nn.functional.embedding(tokens, self.weight)
-        if not self.active:
-            return rows
-        ranges = None if self.scheme.per_row else weight_ranges(self.weight.detach(), per_row=False)
-        return fake_quantize(rows, self.scheme.weight_bits, ranges)
+        return _rounded(rows, self.weight, self.scheme) if self.active else rows
 
 
-def _rounded(weight: Tensor, scheme: Scheme) -> Tensor:
-    return fake_quantize(weight, scheme.weight_bits, None if scheme.per_row else weight_ranges(weight.detach(), False))
+def _rounded(rows: Tensor, weight: Tensor, scheme: Scheme) -> Tensor:
+    """Fake-quantize some or all rows of `weight`, each by its own range or by that of the whole matrix."""
+    return fake_quantize(rows, scheme.weight_bits, None if scheme.per_row else weight_ranges(weight.detach(), False))
 
 
 class QuantizationClock(nn.Module, StepAware):
@@ -127,7 +124,7 @@ def make_quantization_aware(model: nn.Module, scheme: Scheme, start: int, ranks:
 
     def replacement(name: str, module: nn.Module) -> nn.Module | None:
         if isinstance(module, Linear):
-            return QuantizedLinear(module, replace(scheme, requantize_outputs=False) if feeds_softmax(name) else scheme)
+            return QuantizedLinear(module, scheme.for_layer(name))
         return QuantizedEmbedding(module, scheme) if isinstance(module, nn.Embedding) else None
 
     swap_modules(model, replacement)

@@ -23,11 +23,10 @@ def weight_bytes(weights: dict[str, Tensor]) -> int:
 
 def cost_table(title: str, rows: list[dict[str, Any]]) -> Table:
     keys = [key for key in _COLUMNS if key in rows[0]]
-    cells = [
-        [row["mode"], f"{row['weightBytes'] / 2**20:.2f} MiB", f"{row['weightBytes'] / rows[0]['weightBytes']:.3f}"]
-        + [_COLUMNS[key][1].format(row[key]) for key in keys]
-        for row in rows
-    ]
+    cells = []
+    for row in rows:
+        weights = f"{row['weightBytes'] / 2**20:.2f} MiB", f"{row['weightBytes'] / rows[0]['weightBytes']:.3f}"
+        cells.append([row["mode"], *weights, *(_COLUMNS[key][1].format(row[key]) for key in keys)])
     return Table(title, ["arithmetic", "weights", "of float", *(_COLUMNS[key][0] for key in keys)], cells)
 
 

@@ -7,9 +7,10 @@ from transept.core.nn.linear import product
 from transept.core.quantization.kernels import Kernel
 from transept.core.quantization.scheme import Scheme, fake_quantize, largest, to_levels, weight_ranges
 
+Quantized = tuple[Tensor, Tensor]  # integers [out, in], and the ranges [out, 1] or [1, 1] of their largest value
 
-def quantize_weight(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """Integers [out, in], and the ranges [out, 1] or [1, 1] that their largest value stands for."""
+
+def quantize_weight(weight: Tensor, scheme: Scheme) -> Quantized:
     ranges = weight_ranges(weight.detach(), scheme.per_row)
     levels, _ = to_levels(weight.detach(), scheme.weight_bits, ranges)
     return levels.to(torch.int8 if scheme.weight_bits <= 8 else torch.int16), ranges
@@ -17,12 +18,7 @@ def quantize_weight(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
 
 class IntegerLinear(nn.Module):
     def __init__(
-        self,
-        weight: tuple[Tensor, Tensor],
-        bias: Tensor | None,
-        ranges: tuple[Tensor | None, Tensor | None],
-        scheme: Scheme,
-        kernel: type[Kernel],
+        self, weight: Quantized, bias: Tensor | None, ranges: list[Tensor | None], scheme: Scheme, kernel: type[Kernel]
     ) -> None:
         """`ranges` are the input's and the output's; where one is None, each token has its own."""
         super().__init__()
@@ -42,7 +38,7 @@ class IntegerLinear(nn.Module):
 
 
 class IntegerEmbedding(nn.Module):
-    def __init__(self, weight: tuple[Tensor, Tensor], bits: int) -> None:
+    def __init__(self, weight: Quantized, bits: int) -> None:
         super().__init__()
         self.weight, self.steps = weight[0], (weight[1] / largest(bits)).expand(len(weight[0]), 1)
 

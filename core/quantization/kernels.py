@@ -1,4 +1,4 @@
-"""Products of whole numbers: on an integer kernel where a right one exists, else simulated exactly."""
+"""Integer matrix products: on an int8 kernel that passes a check for exactness, or else simulated in floats."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -73,26 +73,14 @@ class OneDnn(Kernel):
         self.ones, self.zeros = torch.ones(len(weight)), torch.zeros(len(weight), dtype=torch.int64)
 
     def __call__(self, levels: Tensor) -> Tensor:
-        x = (levels + self.offset).to(torch.uint8)
-        return torch.ops.onednn.qlinear_pointwise.default(
-            x,
-            1.0,
-            self.zero_point,
-            self.weight,
-            self.ones,
-            self.zeros,
-            self.bias,
-            1.0,
-            0,
-            torch.float32,
-            "none",
-            [],
-            "",
-        )
+        # Each tensor comes with its scale and zero point. No activation function is fused.
+        x, output = (levels + self.offset).to(torch.uint8), (1.0, 0, torch.float32)
+        operands = (x, 1.0, self.zero_point, self.weight, self.ones, self.zeros, self.bias)
+        return torch.ops.onednn.qlinear_pointwise.default(*operands, *output, "none", [], "")
 
 
 def choose_kernel(device: torch.device, weight_bits: int, activation_bits: int) -> tuple[type[Kernel], int]:
-    """The kernel for these widths, and the activation width at which it is right."""
+    """Choose the kernel for these widths. Also returns the activation width at which it is exact, which may be 7."""
     if max(weight_bits, activation_bits) <= 8:
         # Without VNNI, _int_mm falls back to a plain loop that is many times slower than fp32.
         kernel = IntMm if device.type == "cuda" or cpu_has("avx512_vnni") else OneDnn
@@ -115,8 +103,6 @@ def is_exact(kernel: type[Kernel], device: torch.device, weight_bits: int, activ
     x, weight = matrix(35, activation_bits), matrix(50, weight_bits)
     try:
         multiply = kernel(weight.to(device, torch.int8), weight_bits, activation_bits)
-        return all(
-            torch.equal(multiply(rows.float().to(device)).cpu(), (rows @ weight.t()).float()) for rows in (x, x[:1])
-        )
+        return all(multiply(rows.float().to(device)).cpu().equal((rows @ weight.t()).float()) for rows in (x, x[:1]))
     except (RuntimeError, AttributeError):  # this build lacks the kernel; the caller says "simulated"
         return False

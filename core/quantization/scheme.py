@@ -1,7 +1,7 @@
 """Symmetric linear quantization (Zafrir et al. 2019): q = clamp(round(x·s), ±(2^(b-1) − 1))."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,15 +23,18 @@ class Scheme:
 
     def __post_init__(self) -> None:
         if not (2 <= self.weight_bits <= 16 and 2 <= self.activation_bits <= 16):
-            raise UserError(
-                f"-weightBits and -activationBits are from 2 to 16, not {self.weight_bits} and {self.activation_bits}."
-            )
+            widths = f"{self.weight_bits} and {self.activation_bits}"
+            raise UserError(f"-weightBits and -activationBits are from 2 to 16, not {widths}.")
 
     @classmethod
     def of(cls, s: PrecisionSettings) -> "Scheme":
         """The scheme that a `manmp` run trains for."""
         per_row, dynamic = s.weight_scales == "row", s.activation_ranges == "dynamic"
         return cls(s.weight_bits, s.activation_bits, s.requantize_outputs, per_row, dynamic)
+
+    def for_layer(self, name: str) -> "Scheme":
+        """Logits are never requantized: nothing multiplies them again, and rounding would only make ties."""
+        return replace(self, requantize_outputs=False) if name.startswith("output.") else self
 
     def __str__(self) -> str:
         return f"{self.weight_bits}-bit weights and {self.activation_bits}-bit activations"
@@ -52,7 +55,7 @@ def weight_ranges(weight: Tensor, per_row: bool) -> Tensor:
 
 
 def to_levels(x: Tensor, bits: int, ranges: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Whole numbers, still as floats, and the step between them. By default each row has its own range."""
+    """Quantize `x`. Returns the integers, still as floats, and their scale. By default each row has its own range."""
     top = largest(bits)
     steps = (row_ranges(x) if ranges is None else ranges.clamp_min(_SMALLEST_RANGE)).div_(top)
     levels = x.float().div(steps).round_()
@@ -71,7 +74,7 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def fake_quantize(x: Tensor, bits: int, ranges: Tensor | None = None) -> Tensor:
-    """`x` rounded to its levels. The gradient passes as if it had not been."""
+    """Quantize and dequantize `x`. The gradient passes through unchanged: the straight-through estimator."""
     if torch.compiler.is_compiling():  # with dynamic shapes, Dynamo fails on a float constant inside a Function
         levels, steps = to_levels(x.detach(), bits, ranges)
         return (levels * steps).to(x.dtype) + (x - x.detach())
@@ -83,8 +86,3 @@ def swap_modules(model: nn.Module, replacement: Callable[[str, nn.Module], nn.Mo
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if (new := replacement(name, module)) is not None:
             model.set_submodule(name, new)
-
-
-def feeds_softmax(name: str) -> bool:
-    """Logits are never requantized: nothing multiplies them again, and rounding would only make ties."""
-    return name.startswith("output.")

@@ -21,21 +21,18 @@ T = TypeVar("T")
 
 
 def launch(count: int, work: Callable[[str], T]) -> tuple[T, int]:
-    """Call `work(rendezvous)` in `count` processes, and return rank 0's result and the signal heard, if any."""
+    """Call `work(rendezvous)` in `count` processes, and return rank 0's result and the signal received, if any."""
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, StopRequest() as stop:
-        pipes = [context.Pipe(duplex=False) for _ in range(count)]
-        # Through a file: a child that dies as it starts would leave us writing to its pipe for ever.
+        receivers, senders = zip(*(context.Pipe(duplex=False) for _ in range(count)))
+        # The work goes through a file: a child that dies as it starts would leave us writing to its pipe for ever.
         (Path(folder) / "work").write_bytes(pickle.dumps(work))
-        processes = [
-            context.Process(target=_rank, args=(rank, count, Path(folder), sender))
-            for rank, (_, sender) in enumerate(pipes)
-        ]
+        processes = [context.Process(target=_rank, args=(i, count, Path(folder), senders[i])) for i in range(count)]
         try:
-            for process, (_, sender) in zip(processes, pipes):
+            for process, sender in zip(processes, senders):
                 process.start()
                 sender.close()
-            result = _watch(processes, [receiver for receiver, _ in pipes], stop)
+            result = _watch(processes, list(receivers), stop)
             for process in processes:
                 process.join(30)
             return result, stop.signal

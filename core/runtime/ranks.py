@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def share_of(count: int, part: int, parts: int) -> slice:
-    """One of `parts` runs of nearly equal length, the longer ones first."""
+    """Split `count` items into `parts` nearly equal slices, the longer ones first, and return one of them."""
     return slice(-(-count * part // parts), -(-count * (part + 1) // parts))
 
 
@@ -60,9 +60,8 @@ def join_ranks(device_names: Sequence[str], rendezvous: str = "env://") -> Itera
     size = int(os.environ["WORLD_SIZE"]) if launched() else 1
     local_rank = int(os.environ.get("LOCAL_RANK", 0)) if launched() else 0
     if devices[0].type == "cuda" and local_rank >= len(devices):
-        raise UserError(
-            f"More ranks were started on this machine than its {len(devices)} GPUs. Lower --nproc-per-node."
-        )
+        remedy = "Lower --nproc-per-node."
+        raise UserError(f"More ranks were started on this machine than its {len(devices)} GPUs. {remedy}")
     device = devices[local_rank % len(devices)]
     with torch.cuda.device(device if device.type == "cuda" else -1):
         if size == 1:

@@ -4,7 +4,6 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib import resources
-from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,11 @@ DEFAULT_DATA = Path("data")
 LIMITS = ("epochs", "max_steps", "max_minutes")
 # What may differ from training when a language model is opened.
 LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_rounds")
+_CORPUS = ("datapath", "dataset")
 DROPOUTS = ("attention_dropout", "embedding_dropout", "residual_dropout", "activation_dropout")
 _DIMENSIONS = ("layers", "encoder_layers", "decoder_layers", "d_model", "heads", "d_head", "d_ff")
 
-# A flag on the left also takes back what a preset says about the settings on the right.
+# A flag on the left also drops a preset's values for the settings on the right.
 _SUPERSEDES = {
     **dict.fromkeys(LIMITS, LIMITS),
     "dropout": DROPOUTS,
@@ -41,11 +41,14 @@ _SUPERSEDES = {
     "datapath": ("dataset",),
     "dataset": ("datapath",),
 }
+# config.toml may hold these only as comments. A run restarted from it then has no value to compare a flag with.
+_DERIVED = {"noam_factor", "d_head", "dropout", "layers", "encoder_layers", "decoder_layers"}
+# Flags that may not be given together.
+_EXCLUSIVE = [_CORPUS, ("lr", "noam_factor"), ("resume", "init_from")]
+_EXCLUSIVE += [("init_from", initialisation) for initialisation in ("init_std", "span_init", "local_init")]
+_EXCLUSIVE += [("profile", limit) for limit in LIMITS]
 # Where 0 or nothing means "choose for me", giving it is the same as giving nothing.
-_OPEN_AT_ZERO = {
-    *_DIMENSIONS,
-    *("max_positions", "vocab_size", "batch_size", "batch_split", "lr", "datapath", "dataset", *LIMITS),
-}
+_AUTOMATIC = (*_DIMENSIONS, *LIMITS, *_CORPUS, "max_positions", "vocab_size", "batch_size", "batch_split", "lr")
 
 
 def presets() -> list[str]:
@@ -56,15 +59,7 @@ def presets() -> list[str]:
 def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     """The settings that a preset or TOML file and keyword overrides describe."""
     chosen = _typed(flags, "")
-    for one, other in (
-        ("datapath", "dataset"),
-        ("lr", "noam_factor"),
-        ("resume", "init_from"),
-        ("init_from", "init_std"),
-        ("init_from", "span_init"),
-        ("init_from", "local_init"),
-        *(("profile", limit) for limit in LIMITS),
-    ):
+    for one, other in _EXCLUSIVE:
         if chosen.get(one) and chosen.get(other):
             raise UserError(f"{flag(one)} and {flag(other)} exclude each other. Give one of them.")
     filed = _typed(_read_toml(str(config)), f"{config}: ") if config else {}
@@ -75,7 +70,7 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     values = {name: value for name, value in filed.items() if name not in superseded} | chosen
     if "dropout" in values:
         values = dict.fromkeys(DROPOUTS, values["dropout"]) | values
-    values = {name: value for name, value in values.items() if value or name not in _OPEN_AT_ZERO}
+    values = {name: value for name, value in values.items() if value or name not in _AUTOMATIC}
     # A preset's settings for a backend or mode that a flag has switched off are left behind.
     before, after = Settings(**filed), Settings(**values)
     for name in filed.keys() - chosen.keys():
@@ -85,7 +80,7 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
 
 
 def refuse_idle(settings: Settings) -> None:
-    """No setting is accepted and then ignored."""
+    """Refuse a setting that the user gave, but that the other settings leave without effect."""
     if settings.profile_warmup != Settings.profile_warmup and not settings.profile:
         raise UserError("-profileWarmup has no effect without -profile. Add that, or leave it out.")
     for name in sorted(settings.given):
@@ -96,12 +91,9 @@ def refuse_idle(settings: Settings) -> None:
 
 
 def resumed(settings: Settings, stored: Settings) -> Settings:
-    """The stored run's settings, with those changes that leave it the same run."""
-    changed = {
-        name: getattr(settings, name)
-        for name in settings.given - {"resume", "init_from"} - _left_out(stored)
-        if getattr(settings, name) != getattr(stored, name)
-    }
+    """The stored run's settings, with the changes that -resume allows. Any other change is refused."""
+    given = settings.given - {"resume", "init_from"} - (_DERIVED - stored.given)
+    changed = {name: getattr(settings, name) for name in given if getattr(settings, name) != getattr(stored, name)}
     if "out_dir" in changed and Path(changed.pop("out_dir")).resolve() != Path(settings.resume).resolve():
         raise UserError("-resume continues a run in its own folder. Leave out -outDir, or use -initFrom.")
     if refused := [name for name in sorted(changed) if not OPTIONS[name].metadata["adjustable"]]:
@@ -109,44 +101,27 @@ def resumed(settings: Settings, stored: Settings) -> Settings:
             f"The run cannot continue with other settings: {_differences(refused, settings, stored)}. "
             "Leave them out, or start a new run from its weights with -initFrom."
         )
-    for group in (LIMITS, ("datapath", "dataset")):
+    for group in (LIMITS, _CORPUS):
         if settings.given.intersection(group):
             changed |= {name: getattr(settings, name) for name in group}
     return replace(stored, **changed, resume=settings.resume, given=stored.given.union(changed))
-
-
-def _left_out(stored: Settings) -> set[str]:
-    """Those of the settings that config.toml may hold only as comments, and which `stored` therefore lacks."""
-    return {"noam_factor", "d_head", "dropout", "layers", "encoder_layers", "decoder_layers"} - stored.given
 
 
 def inherited(settings: Settings, stored: Settings) -> Settings:
     """`settings` with the shape and vocabulary of the model that the run starts from."""
     fixed = {name for name in stored.given if OPTIONS[name].metadata["fixed"]}
     if clashes := [name for name in sorted(fixed & settings.given) if getattr(settings, name) != getattr(stored, name)]:
-        raise UserError(
-            f"-initFrom keeps the model's shape and vocabulary: {_differences(clashes, settings, stored)}. "
-            "Leave these out."
-        )
-    kept: tuple[str, ...] = (
-        "source_lang",
-        "target_lang",
-        "context",
-        "mem_len",
-        "same_length",
-        "clamp_len",
-        "hash_rounds",
-        "bucket_size",
-    )
+        differences = _differences(clashes, settings, stored)
+        raise UserError(f"-initFrom keeps the model's shape and vocabulary: {differences}. Leave these out.")
+    kept = {"source_lang", "target_lang", "bucket_size", *LENGTHS} - {"ext_len"}
     if not (settings.datapath or settings.dataset or DEFAULT_DATA.is_dir()):  # its own corpus, rather than the sample
-        kept += ("datapath", "dataset", "columns", "encoding", "split_shares", "seed")
+        kept |= {*_CORPUS, "columns", "encoding", "split_shares", "seed"}
     taken = {name: getattr(stored, name) for name in (*fixed, *kept) if name in stored.given}
     return replace(settings.with_defaults(**taken), given=settings.given | set(taken))
 
 
-def to_toml(settings: Settings) -> str:
-    """Settings that only follow from another are comments, so that editing that other one has its effect."""
-    s = settings
+def to_toml(s: Settings) -> str:
+    """The text of config.toml. Derived settings are commented out, so that editing their source takes effect."""
     implied = {"noam_factor", *["d_head"] * (s.d_head * s.heads == s.d_model)}
     for shorthand in ("dropout", "layers") if s.task == "mt" else ("dropout",):
         following = {name for name in _SUPERSEDES[shorthand] if getattr(s, name) == getattr(s, shorthand)}
@@ -177,15 +152,10 @@ def _typed(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
 
 
 def _read_toml(config: str) -> dict[str, Any]:
-    if Path(config).is_file():
-        file: Traversable = Path(config)
-    elif config in presets():
-        file = resources.files("transept.configs") / f"{config}.toml"
-    else:
-        raise UserError(
-            f"-config {config} is neither a file nor a preset.{suggest(config, presets())} "
-            f"The presets are {', '.join(presets())}."
-        )
+    if not Path(config).is_file() and config not in presets():
+        choices = f"{suggest(config, presets())} The presets are {', '.join(presets())}."
+        raise UserError(f"-config {config} is neither a file nor a preset.{choices}")
+    file = Path(config) if Path(config).is_file() else resources.files("transept.configs") / f"{config}.toml"
     try:
         return tomllib.loads(webencodings.decode(file.read_bytes(), "utf-8", "strict")[0])
     except OSError as error:

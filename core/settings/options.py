@@ -1,4 +1,4 @@
-"""How a setting is declared, spelled and checked. The settings themselves are in settings.py."""
+"""How a setting is declared, spelled and checked. The settings themselves are in the files beside this one."""
 
 import math
 import re
@@ -44,7 +44,7 @@ def flag(name: str) -> str:
 
 
 def bare(spelling: str) -> str:
-    """What `trainMode`, `train-mode` and `TRAIN_MODE` have in common."""
+    """Normalize a name, so that `trainMode`, `train-mode` and `TRAIN_MODE` compare equal."""
     return re.sub(r"[-_]", "", spelling).lower()
 
 

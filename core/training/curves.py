@@ -1,4 +1,4 @@
-"""curves.png: a run's losses, scores and rate; and its spans, if it learns them."""
+"""Plots a run's losses, scores, learning rate and any learned attention spans as curves.png."""
 
 from pathlib import Path
 from typing import Any

@@ -27,7 +27,7 @@ class Interval:
 
 @dataclass
 class Pending:
-    """Results still on the device, read many steps at a time."""
+    """Losses and norms that are still on the device. Reading many steps' at once saves waiting for it each step."""
 
     values: list[Tensor] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
@@ -48,7 +48,8 @@ class Reporter:
 
     def __init__(self, folder: Path | None, tensorboard: bool, step: int, total: int, metrics_length: int) -> None:
         self.metrics = MetricsFile(folder, metrics_length) if folder else None
-        self.board = _tensorboard(folder, step) if folder and tensorboard else None
+        writer = require_tensorboard() if folder and tensorboard else None
+        self.board = writer(f"{folder}/tensorboard", purge_step=step + 1) if writer else None
         self.bar = progress("Training", bool(folder), total=total or None, initial=step, unit="step")
 
     def close(self) -> None:
@@ -58,11 +59,9 @@ class Reporter:
 
     def advance(self, interval: Interval, epoch: int) -> None:
         if interval.tokens and interval.seconds and not self.bar.disable:
-            speed = interval.all_tokens / interval.seconds
+            loss, speed = interval.loss / interval.tokens, interval.all_tokens / interval.seconds
             self.bar.set_description_str(f"Epoch {epoch}", refresh=False)
-            self.bar.set_postfix_str(
-                f"loss {interval.loss / interval.tokens:.3f}, {speed:,.0f} tokens/s", refresh=False
-            )
+            self.bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
         self.bar.update()
 
     def training(
@@ -71,22 +70,15 @@ class Reporter:
         loss = interval.loss / interval.tokens if interval.tokens else math.nan
         norm = interval.norm / interval.steps if interval.steps else math.nan
         speed = interval.all_tokens / interval.seconds
-        record = {
-            "loss": loss,
-            "bitsPerToken": loss / math.log(2),
-            "rate": rate,
-            "gradientNorm": norm,
-            "tokensPerSecond": speed,
-        }
+        record = {"loss": loss, "bitsPerToken": loss / math.log(2), "rate": rate, "gradientNorm": norm}
+        record["tokensPerSecond"] = speed
         if clip_norm:
             record["clipScale"] = clip_norm / max(norm, clip_norm)
         if loss_scale:
             record["lossScale"] = loss_scale
         self._record("train", where, record)
-        line = (
-            f"step {where['step']}  loss {loss:.4f}  rate {rate:.3g}  gradient norm {norm:.3f}  {speed:,.0f} tokens/s"
-        )
-        log.info(line, extra={"replaces_bar": not self.bar.disable})
+        numbers = f"loss {loss:.4f}  rate {rate:.3g}  gradient norm {norm:.3f}  {speed:,.0f} tokens/s"
+        log.info(f"step {where['step']}  {numbers}", extra={"replaces_bar": not self.bar.disable})
 
     def validation(self, where: dict[str, Any], results: dict[str, Any], best: bool) -> None:
         self._record("valid", where, results)
@@ -107,7 +99,3 @@ def require_tensorboard() -> Any:
     except ImportError:
         raise UserError("-tensorboard needs its package: pip install tensorboard") from None
     return SummaryWriter
-
-
-def _tensorboard(folder: Path, step: int) -> Any:
-    return require_tensorboard()(str(folder / "tensorboard"), purge_step=step + 1)

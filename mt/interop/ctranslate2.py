@@ -52,12 +52,7 @@ _TOKENIZING = {
         "source.encode(line, out_type=str)",
         "target.decode_pieces(pieces)",
     ),
-    "word": (
-        "from words import join_words, split_words\n",
-        "",
-        "split_words(line, {source!r})",
-        "join_words(pieces, {target!r})",
-    ),
+    "word": ("import words\n", "", "words.split_words(line, {source!r})", "words.join_words(pieces, {target!r})"),
     "space": ("", "", "line.split()", '" ".join(pieces)'),
     "char": ("", "", "list(line)", '"".join(pieces)'),
     "byte": (
@@ -77,16 +72,11 @@ def export_ctranslate2(model: str | Path, output: str | Path, *, mode: str | Non
         raise UserError(f"An export's -mode is full or int8, not {mode!r}.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"-output {folder} is not empty. Name a new folder.")
-    own = scheme_for(checkpoint, None, None, None)
-    scheme = (
-        scheme_for(checkpoint, "int8", None, None)
-        if mode == "int8" or (not mode and own and own.weight_bits <= 8)
-        else None
-    )
+    own = scheme_for(checkpoint)
+    int8 = mode == "int8" if mode else own and own.weight_bits <= 8
+    scheme = scheme_for(checkpoint, "int8") if int8 else None
     if own and not (scheme and own.activation_bits == 8 and own.dynamic and not own.requantize_outputs):
-        log.info(
-            "CTranslate2 treats activations in its own way, not as this model was quantized, so outputs can differ."
-        )
+        log.info("CTranslate2 does not treat activations as this model was quantized, so outputs can differ.")
     spec = _specification(plain_model(checkpoint, build_model), checkpoint, scheme)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -120,13 +110,11 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
     except ImportError:
         raise UserError("Export needs CTranslate2: pip install ctranslate2") from None
     s = checkpoint.settings
-    activation = {"relu": "RELU", "gelu": "GELU", "quickgelu": "GELUSigmoid"}[s.activation]
+    activation = specs.Activation[{"relu": "RELU", "gelu": "GELU", "quickgelu": "GELUSigmoid"}[s.activation]]
     # CTranslate2 ignores the table of positions if the first layer is rotary, so hybrid gets an idle layer before it.
     idle = int(s.positions == "hybrid")
     depths = s.encoder_layers + idle, s.decoder_layers + idle
-    spec = specs.TransformerSpec.from_config(
-        depths, s.heads, pre_norm=s.norm == "pre", activation=specs.Activation[activation]
-    )
+    spec = specs.TransformerSpec.from_config(depths, s.heads, pre_norm=s.norm == "pre", activation=activation)
 
     def fill(theirs: Any, ours: Any) -> None:
         if isinstance(ours, torch.nn.LayerNorm):
@@ -148,12 +136,9 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
         (spec.decoder, model.target_embeddings, model.decoder),
     ):
         # Always our own table: CTranslate2's sinusoids start elsewhere and have other wavelengths.
-        table = (
-            embeddings.positions(torch.arange(s.max_positions))
-            if embeddings.positions
-            else torch.zeros(s.max_positions, s.d_model)
-        )
-        theirs.position_encodings.encodings, theirs.scale_embeddings = (table.contiguous().numpy(), s.scale_embeddings)
+        positions = torch.arange(s.max_positions)
+        table = embeddings.positions(positions) if embeddings.positions else torch.zeros(len(positions), s.d_model)
+        theirs.position_encodings.encodings, theirs.scale_embeddings = table.contiguous().numpy(), s.scale_embeddings
         if s.norm == "pre":
             fill(theirs.layer_norm, stack.norm)
         if idle:
@@ -171,20 +156,16 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
 
 
 def _fill_layer(theirs: Any, ours: Any, fill: Callable[[Any, Any], None]) -> None:
-    pairs = [
-        (theirs.self_attention.layer_norm, ours.attention_norm),
-        *zip(theirs.self_attention.linear, (ours.attention.query_key_value, ours.attention.output)),
-        (theirs.ffn.layer_norm, ours.feed_forward_norm),
-        (theirs.ffn.linear_0, ours.feed_forward.expand),
-        (theirs.ffn.linear_1, ours.feed_forward.contract),
-    ]
+    fill(theirs.self_attention.layer_norm, ours.attention_norm)
+    fill(theirs.self_attention.linear[0], ours.attention.query_key_value)
+    fill(theirs.self_attention.linear[1], ours.attention.output)
+    fill(theirs.ffn.layer_norm, ours.feed_forward_norm)
+    fill(theirs.ffn.linear_0, ours.feed_forward.expand)
+    fill(theirs.ffn.linear_1, ours.feed_forward.contract)
     if cross := ours.cross_attention:
-        pairs += [
-            (theirs.attention.layer_norm, ours.cross_norm),
-            *zip(theirs.attention.linear, (cross.query, cross.key_value, cross.output)),
-        ]
-    for pair in pairs:
-        fill(*pair)
+        fill(theirs.attention.layer_norm, ours.cross_norm)
+        for their_linear, linear in zip(theirs.attention.linear, (cross.query, cross.key_value, cross.output)):
+            fill(their_linear, linear)
 
 
 def _fill_idle_layer(theirs: Any, s: Settings, fill: Callable[[Any, Any], None]) -> None:
@@ -212,7 +193,6 @@ def _write_tokenizing(folder: Path, tokenizers: list[Tokenizer], s: Settings) ->
         shutil.copy(words.__file__, folder / "words.py")
     source, target = (tokenizer.state.get("language") for tokenizer in tokenizers)  # spaCy's codes
     imports, setup, split, join = (part.format(source=source, target=target) for part in _TOKENIZING[kind])
-    example = _EXAMPLE.format(
-        imports=imports, setup=setup, split=split, join=join, longest=s.max_length, no_unk=kind in ("subword", "byte")
-    )
+    parts = {"imports": imports, "setup": setup, "split": split, "join": join}
+    example = _EXAMPLE.format(**parts, longest=s.max_length, no_unk=kind in ("subword", "byte"))
     (folder / "example.py").write_text(example, encoding="utf-8")

@@ -13,7 +13,7 @@ from transept.core.checkpoint.inference import load_model, quantizer
 from transept.core.data.config import DataConfig
 from transept.core.data.tokenizers import SPECIALS, ByteTokenizer, Tokenizer
 from transept.core.errors import UserError
-from transept.core.runtime.machine import out_of_memory_says
+from transept.core.runtime.memory import out_of_memory_says
 from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
 from transept.core.settings.loading import LENGTHS, load_settings, refuse_idle
@@ -82,7 +82,7 @@ class LanguageModel:
         banned = list(range(specials)) if keeps_whitespace(tokenizer) else [tokenizer.pad_id, tokenizer.bos_id]
         window = min(s.context + s.ext_len, s.max_positions if s.positions in ("learned", "axial") else s.longest_input)
         text = Continuation(self.model, window, sliding=s.positions == "none")
-        with without_cudnn_attention():
+        with without_cudnn_attention(), out_of_memory_says("Shorten the -prompt, or use -mode int8."):
             generated = list(sample_tokens(text, [start_token(tokenizer), *given], tokens, banned, sampler, seed))
         # Decoded with the prompt, so that the space between the two comes out right.
         before, whole = decode_text(tokenizer, given), decode_text(tokenizer, given + generated)

@@ -6,9 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
-import nvtx
+try:
+    import nvtx
+except ImportError:  # on macOS, where it has no wheel and Nsight Systems cannot record
+    nvtx = SimpleNamespace(**dict.fromkeys(("push_range", "pop_range", "start_range", "end_range"), lambda *_: None))
 
 PHASES = ("Data", "Forward pass", "Loss compute", "Backward pass", "Optimizer step")
 

@@ -2,17 +2,19 @@
 
 import ctypes
 import functools
+import math
 import os
 import platform
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import psutil
 import torch
 
 from transept.core.errors import UserError
+from transept.core.runtime import cgroups
+from transept.core.runtime.memory import is_out_of_memory as is_out_of_memory
+from transept.core.runtime.memory import out_of_memory_says as out_of_memory_says
 
 
 @functools.cache
@@ -42,9 +44,12 @@ def computes_in(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def choose_devices(names: Sequence[str]) -> list[torch.device]:
-    """The devices that `-devices` names: by default every GPU, else the CPU."""
+    """The devices that `-devices` names; by default every GPU, else the CPU. As in PyTorch, cuda is the current GPU."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it also counts GPUs that cannot start
     names = [str(name).lower().removeprefix("cuda:") for name in names] or [str(i) for i in range(count)] or ["cpu"]
+    names = [str(torch.cuda.current_device() if count else 0) if name == "cuda" else name for name in names]
+    if any(name.startswith("mps") for name in names):
+        raise UserError("Apple's GPU (mps) lacks the 64-bit floats that Transept uses. Use -devices cpu, the default.")
     if set(names) == {"cpu"}:
         return [torch.device("cpu")] * len(names)
     if not all(name.isdecimal() for name in names) or len(set(names)) < len(names):
@@ -67,27 +72,17 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-@contextmanager
-def out_of_memory_says(remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise UserError(f"The GPU ran out of memory. {remedy}") from None
-
-
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, or fewer if a CPU quota would throttle that many threads."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cgroups.cpu_quota()))
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that can still be had on the device, within a container's limit if there is one."""
+    """Bytes that can still be allocated on the device, within the limit of a container or a cluster's job."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    for file in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if file.is_file() and (limit := file.read_text().strip()).isdigit():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free
+    return int(min(psutil.virtual_memory().available, cgroups.memory_left()))
 
 
 def peak_memory(device: torch.device) -> int:
@@ -106,9 +101,16 @@ def tune_process() -> None:
     # Every batch shape needs its own generated kernels, and an epoch has more than the default 1,024.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch.profiler announces its start and stop
+    if "OMP_NUM_THREADS" not in os.environ and usable_cores() < torch.get_num_threads():
+        torch.set_num_threads(usable_cores())  # PyTorch counts the machine's cores, whatever the quota
     if platform.libc_ver()[0] == "glibc":
-        # Keep freed tensors' pages, or every step pays to fault them in again.
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 256 << 20)
+        keep_freed_memory(ctypes.CDLL(None))
+
+
+def keep_freed_memory(libc: Any) -> None:
+    """Have glibc's malloc reuse the pages of freed tensors, or every step pays to fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    # Up to 2.34, glibc refuses a threshold above 32 MiB. Setting the other parameter alone would freeze this one
+    # at its initial 128 KiB, which is far slower than setting neither.
+    if libc.mallopt(mmap_threshold, 256 << 20) or libc.mallopt(mmap_threshold, 32 << 20):
         libc.mallopt(trim_threshold, 2**31 - 1)

@@ -68,7 +68,8 @@ def join_ranks(device_names: Sequence[str], rendezvous: str = "env://") -> Itera
             yield Ranks(device)
             return
         rank, patience = int(os.environ["RANK"]), timedelta(hours=2)  # one rank may prepare a corpus first
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", rendezvous, patience, size, rank)
+        backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"  # Windows has no NCCL
+        dist.init_process_group(backend, rendezvous, patience, size, rank)
         control = dist.new_group(backend="gloo", timeout=patience)
         yield Ranks(device, rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), control)
         # Not after an error: shutting down in order would wait for ranks that may be gone.

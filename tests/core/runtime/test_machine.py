@@ -1,0 +1,135 @@
+"""Machines unlike this one, as their documentation describes them."""
+
+import errno
+import math
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import CPU
+
+from transept import mt
+from transept.core.errors import UserError
+from transept.core.runtime import cgroups, machine
+from transept.core.runtime.memory import is_out_of_memory, out_of_memory_says
+
+MIB = 1 << 20
+SLURM_V2 = {
+    "self": "0::/system.slice/slurmstepd.scope/job_7/step_0/user",
+    "system.slice/slurmstepd.scope/job_7/step_0/user/memory.max": "max",
+    "system.slice/slurmstepd.scope/job_7/step_0/user/cpu.max": "max 100000",
+    "system.slice/slurmstepd.scope/job_7/memory.max": 100 * MIB,
+    "system.slice/slurmstepd.scope/job_7/memory.stat": f"anon {30 * MIB}\nfile {60 * MIB}\nshmem {10 * MIB}",
+    "system.slice/memory.max": 900 * MIB,
+    "system.slice/cpu.max": "250000 100000",
+}
+SLURM_V1 = {
+    "self": "4:memory:/slurm/uid_1/job_7/step_0\n3:cpuset:/elsewhere\n2:cpu,cpuacct:/slurm\n0::/",
+    "memory/memory.limit_in_bytes": 9223372036854771712,
+    "memory/slurm/uid_1/job_7/memory.limit_in_bytes": 100 * MIB,
+    "memory/slurm/uid_1/job_7/memory.stat": f"rss 0\ntotal_cache {60 * MIB}\ntotal_rss {40 * MIB}",
+    "cpu/cpu.cfs_quota_us": -1,
+    "cpu/slurm/cpu.cfs_quota_us": 125000,
+    "cpu/slurm/cpu.cfs_period_us": 50000,
+}
+DOCKER_V1 = {
+    "self": "4:memory:/docker/abc\n2:cpu:/docker/abc",  # and the container sees that group as the root
+    "memory/memory.limit_in_bytes": 60 * MIB,
+    "cpu/cpu.cfs_quota_us": 250000,
+    "cpu/cpu.cfs_period_us": 100000,
+}
+
+
+@pytest.fixture
+def mount(tmp_path, monkeypatch):
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
+
+    def write(files):
+        for name, content in files.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(f"{content}\n")
+
+    return write
+
+
+@pytest.mark.parametrize("files", [SLURM_V2, SLURM_V1, DOCKER_V1])
+def test_the_tightest_limits_of_nested_groups_count(files, mount, monkeypatch):
+    assert (cgroups.memory_left(), cgroups.cpu_quota()) == (math.inf, math.inf)
+    mount(files)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert (machine.free_memory(CPU), machine.usable_cores()) == (60 * MIB, 3)
+
+
+def test_threads_follow_a_quota_unless_the_user_chose_them(mount, monkeypatch):
+    mount({"self": "0::/", "cpu.max": "50000 100000"})
+    chosen = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    machine.tune_process()
+    assert not chosen
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    machine.tune_process()
+    assert chosen == [1]
+
+
+@pytest.mark.parametrize(
+    ("largest", "expected"),
+    [(math.inf, {-3: 256 * MIB, -1: 2**31 - 1}), (32 * MIB, {-3: 32 * MIB, -1: 2**31 - 1}), (MIB // 2, {})],
+    ids=["glibc 2.35", "glibc 2.34", "32 bits"],
+)
+def test_the_mmap_threshold_is_never_frozen_at_its_default(largest, expected):
+    accepted = {}
+
+    def mallopt(parameter, value):
+        return 0 if parameter == -3 and value > largest else bool(accepted.setdefault(parameter, value))
+
+    machine.keep_freed_memory(SimpleNamespace(mallopt=mallopt))
+    assert accepted == expected
+
+
+def test_cuda_is_the_current_gpu(monkeypatch):
+    for name, answer in {"is_available": True, "device_count": 2, "current_device": 1}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    assert (
+        machine.choose_devices(["cuda"]) == machine.choose_devices([torch.device("cuda")]) == [torch.device("cuda:1")]
+    )
+    with pytest.raises(UserError, match="Use -devices cpu"):
+        machine.choose_devices(["mps"])
+
+
+def allocate_too_much(*arguments, **options):
+    return torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def test_running_out_of_memory_is_told_from_other_errors():
+    with pytest.raises(UserError, match="The machine ran out of memory. Do this"), out_of_memory_says("Do this."):
+        allocate_too_much()
+    with pytest.raises(RuntimeError, match="size"), out_of_memory_says("Do this."):
+        torch.ones(2) @ torch.ones(3)
+    assert all(map(is_out_of_memory, (MemoryError(), torch.OutOfMemoryError(), OSError(errno.ENOMEM, "mmap"))))
+    assert not is_out_of_memory(OSError(errno.ENOSPC, "disk"))
+
+
+@pytest.mark.parametrize("where", ["torch.load", "transept.core.checkpoint.inference.skeleton"])
+def test_a_model_too_large_to_open_is_not_called_damaged(where, train_copy, monkeypatch):
+    folder = train_copy(max_steps=1).folder
+    monkeypatch.setattr(where, allocate_too_much)
+    with pytest.raises(UserError, match="ran out"):
+        mt.Translator.load(folder)
+
+
+def test_ranges_and_comparisons_need_neither_nvtx_nor_unix():
+    code = """
+import signal, sys
+sys.modules["nvtx"] = None
+del signal.SIGKILL
+from transept.profiling.compare import run_variant
+from transept.profiling.ranges import span
+with span("Step"):
+    print(run_variant("a", [sys.executable, "-c", "exit(1)"], None)["failure"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "failed\n"

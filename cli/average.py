@@ -16,14 +16,9 @@ def parser() -> Parser:
 def run(arguments: list[str]) -> None:
     args = parser().read(arguments)
 
-    from transept.core.checkpoint.format import average
+    from transept.core.checkpoint.format import average, kept_checkpoints
 
-    inside = (
-        path
-        for model in args.trained_model
-        for path in Path(model).glob("*.chkpt")
-        if path.name.startswith(("step", "epoch", "last"))
-    )
-    refuse_overwrite(args.output, *args.trained_model, *inside)
-    average(args.trained_model).save(Path(args.output))
+    paths = kept_checkpoints(args.trained_model)
+    refuse_overwrite(args.output, *paths)
+    average(paths).save(Path(args.output))
     print(args.output)

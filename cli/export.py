@@ -1,10 +1,9 @@
 """Write a translation model for CTranslate2, with its tokenizer and a short example beside it."""
 
-import shlex
 from pathlib import Path
 
 from transept.cli.flags import Parser, add_model
-from transept.core.runtime.log import log
+from transept.core.runtime.log import log, shell_word
 
 
 def parser() -> Parser:
@@ -23,5 +22,5 @@ def run(arguments: list[str]) -> None:
 
     mode = export_ctranslate2(args.trained_model, args.output, mode=args.mode)
     print(args.output)
-    example = shlex.quote(str(Path(args.output) / "example.py"))
+    example = shell_word(Path(args.output) / "example.py")
     log.info(f"Exported with {'int8' if mode == 'int8' else 'fp32'} weights. Next: python {example} < source.txt")

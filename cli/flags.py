@@ -20,6 +20,20 @@ class _Help(argparse.RawDescriptionHelpFormatter):
         return f"{action.option_strings[0]} {self._format_args(action, action.dest.upper())}".rstrip()
 
 
+class _Store(argparse.Action):
+    """Stores a flag's value. When a flag is repeated, lists add up, and other values must agree."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, spelling: str | None = None) -> None:
+        if self.dest in parser.seen:
+            earlier = getattr(namespace, self.dest)
+            if isinstance(value, list):
+                value = earlier + value
+            elif str(value) != str(earlier):
+                parser.error(f"{flag(self.dest)} is given twice, as {earlier} and as {value}. Give it once.")
+        parser.seen.add(self.dest)
+        setattr(namespace, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, usage: str = "[flags]") -> None:
         super().__init__(
@@ -30,6 +44,8 @@ class Parser(argparse.ArgumentParser):
             formatter_class=lambda prog: _Help(prog, max_help_position=30),
             allow_abbrev=False,
         )
+        self.register("action", None, _Store)
+        self.seen: set[str] = set()
         self.add_argument("-help", action="help", help=argparse.SUPPRESS)
 
     def flag(self, name: str, help: str, group: Any = None, **options: Any) -> None:
@@ -68,6 +84,7 @@ class Parser(argparse.ArgumentParser):
             name = argument.partition("=")[0]
             if re.fullmatch(r"--?[A-Za-z][\w-]*", name) and name not in known:
                 self.error(f"There is no flag {name}.{suggest(name, (k for k in known if not k.startswith('--')))}")
+        self.seen.clear()
         return self.parse_args(arguments)
 
     def error(self, message: str) -> NoReturn:
@@ -78,6 +95,14 @@ class Parser(argparse.ArgumentParser):
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in OPTIONS}
+
+
+def as_flags(values: dict[str, Any]) -> list[str]:
+    """The command line that gives these values. With `=`, even a value that starts with a dash stays a value."""
+    words = []
+    for name, value in values.items():
+        words += [f"{flag(name)}={item}" for item in (value if isinstance(value, list) else [value])] or [flag(name)]
+    return words
 
 
 def add_model(parser: Parser) -> None:

@@ -1,13 +1,14 @@
 """`transept COMMAND`. A command imports torch only once its flags are read, so help is instant."""
 
 import importlib
-import io
 import os
 import sys
 from collections.abc import Sequence
 
+from transept.cli.stdout import checked_stdout
 from transept.core.errors import TrainingFailed, UserError, suggest
 from transept.core.runtime.log import console
+from transept.core.runtime.memory import out_of_memory_says
 from transept.profiling.errors import TraceError
 
 COMMANDS = {
@@ -24,18 +25,13 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["-help"]
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        with console(os.environ.get("RANK", "0") == "0"):
-            status = _dispatch(command, rest)
-        sys.stdout.flush()
-        return status
+        with checked_stdout(), console(os.environ.get("RANK", "0") == "0"):
+            return _dispatch(command, rest)
     except (UserError, TraceError, TrainingFailed) as error:
         print(f"transept: {error}", file=sys.stderr)
         return 1 if isinstance(error, TrainingFailed) else 2
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         return 141
     except KeyboardInterrupt:
         print("transept: interrupted.", file=sys.stderr)
@@ -54,4 +50,5 @@ def _dispatch(command: str, arguments: list[str]) -> int:
         return 0
     if command not in COMMANDS:
         raise UserError(f"There is no command {command!r}.{suggest(command, COMMANDS)} See transept -help.")
-    return importlib.import_module(f"transept.cli.{command}").run(arguments) or 0
+    with out_of_memory_says("Lower -batchSize, use a smaller model, or close other programs."):
+        return importlib.import_module(f"transept.cli.{command}").run(arguments) or 0

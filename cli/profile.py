@@ -5,6 +5,7 @@ usage: transept profile report TRACE [-json] [-html FILE]
        transept profile compare VARIANT … [-steps N] -- TRAIN-FLAGS
 """
 
+import os
 import re
 import shlex
 import shutil
@@ -15,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from transept.cli import train
-from transept.cli.flags import Parser, given_settings
+from transept.cli.flags import Parser, as_flags, given_settings
 from transept.cli.streams import refuse_overwrite
-from transept.core.checkpoint.run_folder import next_free
+from transept.core.checkpoint.run_folder import next_free, run_files
 from transept.core.errors import UserError, suggest
-from transept.core.runtime.files import to_json, write_text
+from transept.core.runtime.files import replacing, to_json, write_text
 from transept.core.runtime.log import log
 from transept.core.settings import Settings
 from transept.core.settings.loading import LIMITS, load_settings, refuse_idle
@@ -45,7 +46,9 @@ def _report(arguments: list[str], _: list[str]) -> int:
     flags.switch("json", "print one JSON object")
     flags.flag("html", "also write the report as a page")
     args = flags.read(arguments)
-    refuse_overwrite(args.html, args.trace)
+    # A run's own page is made from this very report, so it may be made again.
+    if args.html and os.path.realpath(args.html) != str(Path(os.path.realpath(args.trace), "profile.html")):
+        refuse_overwrite(args.html, *(run_files(Path(args.trace)) or [args.trace]), flag="-html")
     _show(Path(args.trace), args.json, args.html and Path(args.html))
     return 0
 
@@ -59,13 +62,18 @@ def _show(trace: Path, as_json: bool, page: Path | None) -> None:
     print(to_json(report) if as_json else as_text(report))
 
 
-def _checked(train_flags: list[str]) -> tuple[Settings, dict[str, Any]]:
-    """The settings of these flags, and the flags themselves; a mistake shows before anything runs."""
+def _read(train_flags: list[str]) -> dict[str, Any]:
+    """The values that these flags of `train` give, -config among them."""
     args = train.parser().read(train_flags)
-    settings = load_settings(args.config, **given_settings(args))
+    return given_settings(args) | ({"config": args.config} if args.config else {})
+
+
+def _checked(given: dict[str, Any]) -> Settings:
+    """Load the settings here, so that a mistake shows before anything runs."""
+    settings = load_settings(**given)
     if not settings.init_from:  # then the model decides which settings have an effect
         refuse_idle(replace(settings, profile=1))
-    return settings, given_settings(args)
+    return settings
 
 
 def _nsys(arguments: list[str], train_flags: list[str]) -> int:
@@ -74,7 +82,8 @@ def _nsys(arguments: list[str], train_flags: list[str]) -> int:
     flags.flag("steps", "steps to capture", type=int, default=STEPS)
     flags.switch("json", "print one JSON object")
     args = flags.read(arguments)
-    settings, given = _checked(train_flags)
+    given = _read(train_flags)
+    settings = _checked(given)
     if given.keys() & {*LIMITS, "resume", "profile"}:
         remedy = "Give -steps before the --, and no limit, -profile or -resume after it."
         raise UserError(f"The run ends when it is captured. {remedy}")
@@ -90,7 +99,7 @@ def _nsys(arguments: list[str], train_flags: list[str]) -> int:
     folder = Path(settings.out_dir).expanduser() if settings.out_dir else next_free(Path("models"))
     with tempfile.TemporaryDirectory() as scratch:
         recorded = Path(scratch) / "trace.nsys-rep"
-        done = nsys.record([*TRAIN, *train_flags, "-profile", str(args.steps), "-outDir", str(folder)], recorded, gpu)
+        done = nsys.record(TRAIN + as_flags(given | {"profile": args.steps, "out_dir": folder}), recorded, gpu)
         if done.returncode or not recorded.is_file():
             output = done.stdout.strip()[-300:]
             raise UserError(f"The run under nsys left no trace (exit status {done.returncode}). {output}")
@@ -113,46 +122,49 @@ def _compare(arguments: list[str], common: list[str]) -> int:
     flags.flag("out_dir", "a new folder for the runs, the table and the plot (default: models/compare<N>)")
     flags.switch("json", "print one JSON object")
     args = flags.read(arguments)
-    commands = [_variant_flags(variant, common, args.steps) for variant in args.variants]
+    values = [_variant_values(variant, _read(common), args.steps) for variant in args.variants]
 
     from transept.profiling.compare import comparison_table, plot_comparison, run_variant
 
-    folder = Path(args.out_dir) if args.out_dir else next_free(Path("models"), "compare")
+    folder = Path(args.out_dir).expanduser() if args.out_dir else next_free(Path("models"), "compare")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"-outDir {folder} is not empty. Name a new folder.")
     rows = []
-    for number, (variant, command) in enumerate(zip(args.variants, commands), 1):
-        log.info(f"Variant {number} of {len(commands)}: {variant}")
+    for number, (variant, given) in enumerate(zip(args.variants, values), 1):
+        log.info(f"Variant {number} of {len(values)}: {variant}")
         own = folder / f"{number}-{re.sub(r'[^A-Za-z0-9]+', '-', variant)[:60]}"
-        rows.append(run_variant(variant, [*TRAIN, *command, "-outDir", str(own)], own))
+        rows.append(run_variant(variant, TRAIN + as_flags(given | {"out_dir": own}), own))
         write_text(folder / "compare.json", to_json({"variants": rows}))
-    plot_comparison(rows, folder / "compare.png")
+    with replacing(folder / "compare.png") as file:
+        plot_comparison(rows, file)
     print(to_json({"variants": rows}) if args.json else comparison_table(rows).text())
     log.info(f"The plot is {folder / 'compare.png'}.")
     return int(any(row.get("failure") == "failed" for row in rows))
 
 
-def _variant_flags(variant: str, common: list[str], steps: int | None) -> list[str]:
+def _variant_values(variant: str, common: dict[str, Any], steps: int | None) -> dict[str, Any]:
+    """The values of a variant's flags. They take the place of those that all variants have in `common`."""
     try:
         words = shlex.split(variant)
     except ValueError as error:
         raise UserError(f"The variant {variant!r} cannot be read: {error}.") from None
-    command = list(common)
+    command = []
     for index, word in enumerate(words):
         if word.startswith("-"):  # from here on, flags as `train` takes them
             command += words[index:]
             break
         name, equals, value = word.partition("=")
         command += ["-" + name, *value.split(",")] if equals else ["-config", word]
-    if command.count("-config") + command.count("--config") > 1:
+    if "config" in (own := _read(command)) and "config" in common:
         raise UserError(f"The variant {variant!r} would have two presets or files. Give it one.")
-    settings, given = _checked(command)
+    given = common | own
+    settings = _checked(given)
     if settings.out_dir or settings.resume:
         raise UserError("Each variant gets a new folder of its own. Give -outDir before the --, and leave out -resume.")
     if given.keys() & {*LIMITS, "profile"}:
         if steps is not None:
             raise UserError("Give -steps or a limit on training, but not both.")
-        return command
+        return given
     if steps is not None and steps < 1:
         raise UserError(f"-steps takes 1 or more, not {steps}.")
-    return [*command, "-profile", str(steps or STEPS)]
+    return given | {"profile": steps or STEPS}

@@ -13,7 +13,7 @@ from transept.cli.flags import Parser, add_device, add_model
 from transept.cli.held_out import add_data, held_out, names_corpus, names_data
 from transept.cli.streams import refuse_overwrite
 from transept.core.errors import UserError
-from transept.core.runtime.files import to_json
+from transept.core.runtime.files import descriptor_named, to_json
 from transept.core.runtime.log import log
 
 DEFAULT_CHECK = 200  # sentences, or a tenth as many batches of a text
@@ -47,23 +47,27 @@ def run(arguments: list[str]) -> None:
     original = Checkpoint.load(source)
     if original.quantization:
         raise UserError(f"{source} is stored as integers already. Quantize the float model that it was made from.")
+    sweep = {bits: Path(args.output) / f"{bits}-bit.chkpt" for bits in args.sweep or ()}
+    outputs, plot = sweep or {args.weight_bits: Path(args.output)}, Path(args.output) / "sweep.png"
+    corpora = original.settings.datapath, getattr(args, "datapath", None)
+    for output in [*outputs.values(), *[plot] * bool(sweep)]:
+        refuse_overwrite(output, source, args.source, args.reference, *corpora)
+        if descriptor_named(output) is not None or (output.exists() and not output.is_file()):
+            raise UserError(f"-output {output} is not a file, and the check must read the model back. Name a file.")
     task: Any = mt if original.settings.task == "mt" else lm
     load = (mt.Translator if task is mt else lm.LanguageModel).load
     exact = load(source, mode="full", device=args.devices)
     title, data = _check_data(args, exact, original.settings)
-    sweep = {bits: Path(args.output) / f"{bits}-bit.chkpt" for bits in args.sweep or ()}
-    outputs = sweep or {args.weight_bits: Path(args.output)}
     first, expected = _measure(exact, data, None, names_data(args))
     rows = [first | {"weightBits": 32, "weightBytes": weight_bytes(original.weights), "file": str(source)}]
     for bits, output in outputs.items():
-        refuse_overwrite(str(output), source, args.source, args.reference)
         task.quantize(source, output, weight_bits=bits, activation_bits=args.activation_bits)
         stored = Checkpoint.load(output)
         row, _ = _measure(load(output, device=args.devices), data, expected, names_data(args))
         row |= stored.quantization or {}
         rows.append(row | {"weightBytes": weight_bytes(stored.weights), "file": str(output)})
     if args.sweep:
-        plot_costs(rows, Path(args.output) / "sweep.png")
+        plot_costs(rows, plot)
     table = cost_table(f"Checked on {title}", rows)
     print(to_json({"checkedOn": title, "models": rows}) if args.json else table.text())
     log.info(f"Wrote {args.output}.")

@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
+from transept.core.checkpoint import overwrite
 from transept.core.data.text import BLOCK_BYTES, decode, line_groups, read_bytes
 from transept.core.errors import UserError
 from transept.core.runtime.files import replacing
@@ -14,18 +16,20 @@ from transept.core.runtime.files import replacing
 
 def input_groups(path: str | None, encoding: str) -> Iterator[list[str]]:
     """The lines of a file or of standard input, as many at a time as are ready, up to a block."""
-    if path in (None, "-"):
-        name, blocks = "standard input", _arrivals(sys.stdin.fileno())
-    else:
+    if path not in (None, "-"):
         name, blocks = str(path), read_bytes(Path(str(path)))
+    elif sys.stdin is None:
+        raise UserError("Standard input is closed. Name a file with -input.")
+    else:
+        name, blocks = "standard input", _arrivals(sys.stdin.buffer)
     return line_groups(decode(blocks, name, encoding), name)
 
 
-def _arrivals(descriptor: int) -> Iterator[bytes]:
-    while block := os.read(descriptor, BLOCK_BYTES):
-        # Whatever else has arrived makes better batches.
-        while len(block) < BLOCK_BYTES and os.name == "posix" and select.select([descriptor], [], [], 0)[0]:
-            if not (more := os.read(descriptor, BLOCK_BYTES)):
+def _arrivals(stream: Any) -> Iterator[bytes]:
+    while block := stream.read1(BLOCK_BYTES):
+        # Whatever else has arrived makes better batches. On Windows, select takes only sockets.
+        while len(block) < BLOCK_BYTES and os.name == "posix" and select.select([stream], [], [], 0)[0]:
+            if not (more := stream.read1(BLOCK_BYTES)):
                 yield block
                 return
             block += more
@@ -44,7 +48,8 @@ def output_writer(path: str | None) -> Iterator[Callable[[str | bytes], None]]:
         yield write
 
 
-def refuse_overwrite(output: str | None, *inputs: str | Path | None) -> None:
-    for path in filter(None, inputs):
-        if output and Path(output).is_file() and Path(path).is_file() and Path(output).samefile(path):
-            raise UserError(f"-output {output} would overwrite an input. Name another file.")
+def refuse_overwrite(output: str | Path | None, *inputs: str | Path | None, flag: str = "-output") -> None:
+    """Apply the rule of overwrite.py to a command, whose standard input and output may be redirected files."""
+    standard_input, standard_output = 0, 1
+    target = standard_output if output is None or output == "-" else output
+    overwrite.refuse_overwrite(target, standard_input, *inputs, flag=flag)

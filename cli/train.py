@@ -9,7 +9,7 @@ from typing import Any
 
 from transept.cli.flags import Parser, given_settings
 from transept.core.runtime.files import to_json
-from transept.core.runtime.log import log
+from transept.core.runtime.log import log, shell_word
 from transept.core.settings.loading import load_settings, presets
 from transept.profiling.display import printable
 
@@ -44,7 +44,7 @@ def run(arguments: list[str]) -> int:
     print(to_json(summary) if args.json else _describe(summary))
     if summary["stoppedBySignal"]:
         return 128 + summary["stoppedBySignal"]
-    folder = shlex.quote(summary["folder"])
+    folder = shell_word(summary["folder"])
     if summary["task"] == "mt":
         source = shlex.quote(summary["samples"][0]["source"])
         log.info(f"Next: echo {source} | transept translate -trainedModel {folder}")

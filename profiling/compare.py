@@ -1,18 +1,18 @@
 """Variants of a run side by side, each in a fresh process."""
 
 import json
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
-from typing import Any
+from typing import IO, Any
 
 from transept.profiling.display import Table, duration, size
 from transept.profiling.ranges import PHASES
 from transept.profiling.reports import open_report
 
 _METRICS = ("loss", "bleu", "accuracy", "perplexity", "bpc")
+_KILLED = -9  # by SIGKILL, as Linux does when memory runs out. Windows has no name for that signal.
 _OUT_OF_MEMORY = ("out of memory", "gib are free", "allocate memory", "sigkill")  # in a failed run's last line
 
 
@@ -24,7 +24,7 @@ def run_variant(name: str, command: Sequence[str], folder: Path) -> dict[str, An
             print(line, end="", file=sys.stderr)
             last = line.strip() or last
     if process.returncode:
-        no_memory = process.returncode == -signal.SIGKILL or any(sign in last.lower() for sign in _OUT_OF_MEMORY)
+        no_memory = process.returncode == _KILLED or any(sign in last.lower() for sign in _OUT_OF_MEMORY)
         return {"name": name, "failure": "out of memory" if no_memory else "failed", "message": last}
     summary, report = json.loads((folder / "summary.json").read_bytes()), open_report(folder)
     row = {"name": name, "folder": str(folder)}
@@ -52,7 +52,7 @@ def comparison_table(rows: list[dict[str, Any]]) -> Table:
     return Table("Comparison", header, [cells(row) for row in rows])
 
 
-def plot_comparison(rows: list[dict[str, Any]], path: Path) -> None:
+def plot_comparison(rows: list[dict[str, Any]], file: IO[bytes]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(14, 2.2 + 0.35 * len(rows)), layout="constrained")
@@ -79,4 +79,4 @@ def plot_comparison(rows: list[dict[str, Any]], path: Path) -> None:
     bars = losses.barh(places, [row.get("loss", 0) for row in rows], color="C7")
     losses.bar_label(bars, fmt="%.3f", label_type="center", color="white")
     losses.set(xlabel="validation loss", yticks=[], ylim=times.get_ylim())
-    figure.savefig(path, dpi=100)
+    figure.savefig(file, format="png", dpi=100)

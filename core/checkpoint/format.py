@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from transept.core.checkpoint.run_folder import BEST, LAST
 from transept.core.data.tokenizers import Tokenizer, restore_tokenizer
 from transept.core.errors import UserError
 from transept.core.quantization.scheme import Scheme
 from transept.core.runtime.files import replacing
+from transept.core.runtime.memory import is_out_of_memory
 from transept.core.settings import Settings
 from transept.core.settings.options import camel
 
 FORMAT_VERSION = 1
-BEST, LAST = "best.chkpt", "last.chkpt"
 MISFIT = "The checkpoint's weights do not fit its settings"
 _SCHEME_KEYS = [camel(spec.name) for spec in fields(Scheme)]
 
@@ -104,12 +105,18 @@ def load_weights(model: torch.nn.Module, weights: dict[str, Tensor]) -> None:
         raise UserError(f"{MISFIT}: {str(error)[:400]}") from None
 
 
-def average(models: Sequence[str | Path]) -> Checkpoint:
-    """The mean of checkpoints of one model. A run's folder stands for those that -keepLast or -saveMode all kept."""
+def kept_checkpoints(models: Sequence[str | Path]) -> list[Path]:
+    """The files that `models` name. A run's folder stands for those that -keepLast or -saveMode all kept."""
     paths: list[Path] = []
-    for model in map(Path, models):
+    for model in (Path(model).expanduser() for model in models):
         kept = sorted(model.glob("step*.chkpt")) or sorted(model.glob("epoch*.chkpt"))
         paths += kept or [checkpoint_path(model)]
+    return paths
+
+
+def average(models: Sequence[str | Path]) -> Checkpoint:
+    """The mean of checkpoints of one model."""
+    paths = kept_checkpoints(models)
     if len(paths) < 2:
         raise UserError("Averaging needs two checkpoints or more. Name several, or train with -keepLast.")
     first = Checkpoint.load(paths[0])
@@ -151,5 +158,7 @@ def _read(path: Path) -> Any:
         raise UserError(f"{path} holds code or objects, not only tensors and plain data. It was not opened.") from None
     except PermissionError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except Exception:  # a damaged archive can fail in any way
+    except Exception as error:  # a damaged archive can fail in any way
+        if is_out_of_memory(error):
+            raise UserError(f"Memory ran out while reading {path}. Close other programs, or ask for more.") from None
         raise UserError(f"{path} is truncated, damaged, or not a checkpoint. Try another copy.") from None

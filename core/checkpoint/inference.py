@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from transept.core.checkpoint.format import Checkpoint, load_weights
+from transept.core.checkpoint.format import Checkpoint, checkpoint_path, load_weights
 from transept.core.checkpoint.integers import as_integers, check_fit, float_weights, integer_weights, own_scheme
+from transept.core.checkpoint.overwrite import refuse_overwrite
 from transept.core.data.tokenizers import Tokenizer
 from transept.core.errors import UserError
 from transept.core.nn.linear import PackedLinear
@@ -19,6 +20,7 @@ from transept.core.quantization.integer import HalfLinear, IntegerEmbedding, Int
 from transept.core.quantization.kernels import Kernel, Simulated, choose_kernel
 from transept.core.quantization.scheme import Scheme, swap_modules
 from transept.core.runtime.machine import choose_devices, computes_in
+from transept.core.runtime.memory import out_of_memory_says
 from transept.core.transformer.config import ModelConfig
 
 M = TypeVar("M", bound=nn.Module)
@@ -66,6 +68,7 @@ def scheme_for(checkpoint: Checkpoint, mode: str | None = None, **widths: int | 
     return replace(own, **given)
 
 
+@out_of_memory_says("Use a smaller model, one that `transept quantize` wrote, or another -devices.")
 def load_model(
     checkpoint: Checkpoint,
     build: Builder[M],
@@ -101,6 +104,7 @@ def quantizer(task: str, build: Builder[M]) -> Callable[..., None]:
     ) -> None:
         """Write the model as integers: by default int8, or at the widths that it was trained for."""
         checkpoint = Checkpoint.load(model, task)
+        refuse_overwrite(output, checkpoint_path(model), checkpoint.settings.datapath)
         scheme = scheme_for(checkpoint, "custom", weight_bits=weight_bits, activation_bits=activation_bits)
         assert scheme is not None
         as_integers(checkpoint, skeleton(checkpoint, build), scheme).save(Path(output))

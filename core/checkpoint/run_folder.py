@@ -5,22 +5,54 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from transept.core.errors import UserError
 from transept.core.runtime.files import to_json
 from transept.core.runtime.locks import exclusive
-from transept.core.runtime.log import log
+from transept.core.runtime.log import log, shell_word
 
+BEST, LAST = "best.chkpt", "last.chkpt"
 CONFIG, METRICS, SUMMARY, PERFETTO = "config.toml", "metrics.jsonl", "summary.json", "trace.json"
+_MODELS = (BEST, LAST, "step[0-9]*.chkpt", "epoch[0-9]*.chkpt")
+_PROFILES = ("profile.json", "profile.html", PERFETTO, "trace.nsys-rep", "nsys.sqlite")
+_RESULTS = (CONFIG, METRICS, SUMMARY, "curves.png")
+_REUSABLE = ("logfile", ".lock", "tensorboard")  # a new run only adds to these
+
+
+def is_run_file(name: str) -> bool:
+    """Whether training writes a file of this name. Case is ignored, as it is on macOS and Windows."""
+    return any(fnmatchcase(name.lower(), pattern) for pattern in (*_MODELS, *_PROFILES, *_RESULTS, *_REUSABLE))
+
+
+def run_files(folder: Path) -> list[Path]:
+    try:
+        return [path for path in sorted(folder.iterdir()) if is_run_file(path.name)]
+    except OSError:
+        return []
 
 
 def refuse_taken(folder: Path) -> None:
+    """Refuse a folder in which a new run would overwrite something."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"-outDir {folder} is a file. Name a folder.")
     if any((folder / name).exists() for name in (CONFIG, METRICS, SUMMARY)) or any(folder.glob("*.chkpt")):
         raise UserError(f"{folder} already holds a run. Continue it with -resume, or choose another -outDir.")
+    if taken := [path for path in run_files(folder) if path.name not in _REUSABLE]:
+        raise UserError(f"Training would overwrite {taken[0]}. Choose another -outDir.")
+
+
+def refuse_restart(folder: Path) -> None:
+    """For `-resume` with no last.chkpt. Only a run that ended before its first save may start again."""
+    if models := sorted(folder.glob("*.chkpt"), key=lambda path: path.name != BEST):
+        raise UserError(
+            f"{folder} has no {LAST} to resume from, and starting again would overwrite its results. "
+            f"To train on from its weights in a new folder, use -initFrom {shell_word(models[0])}."
+        )
+    if (folder / SUMMARY).exists() or not (folder / CONFIG).is_file():
+        raise UserError(f"-resume needs a run's folder with a checkpoint, and {folder} holds no {LAST}.")
 
 
 @contextmanager
@@ -41,7 +73,8 @@ def claim_folder(out_dir: str, resume: str) -> Iterator[Path]:
         if not resume:
             refuse_taken(folder)
         for leftover in folder.glob(".*.partial"):
-            leftover.unlink()
+            if is_run_file(leftover.name[1:].rsplit(".", 2)[0]):  # any other is another command's unfinished output
+                leftover.unlink()
         yield folder
 
 
@@ -61,7 +94,8 @@ class MetricsFile:
     def __init__(self, folder: Path, length: int) -> None:
         self.path = folder / METRICS
         self.path.touch()
-        os.truncate(self.path, min(length, self.length))
+        # A crash or a full disk can leave half a line, which would spoil the next one.
+        os.truncate(self.path, self.path.read_bytes()[:length].rfind(b"\n") + 1)
 
     @property
     def length(self) -> int:
@@ -76,4 +110,9 @@ class MetricsFile:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / METRICS).read_text(encoding="utf-8").splitlines()]
+    """The records of metrics.jsonl, without any line that was cut short."""
+    records = []
+    for line in (folder / METRICS).read_bytes().splitlines():
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return records

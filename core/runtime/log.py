@@ -1,9 +1,12 @@
 """Messages and progress bars, on standard error."""
 
 import logging
+import re
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -44,3 +47,8 @@ def console(show: bool = True) -> Iterator[None]:
 def progress(description: str, show: bool = True, **options: Any) -> "tqdm[Any]":
     """A bar that appears only on a terminal."""
     return tqdm(desc=description, disable=None if show else True, leave=False, dynamic_ncols=True, **options)
+
+
+def shell_word(path: str | Path) -> str:
+    """Quote a path for a command that we suggest. Bytes that are not UTF-8 take the shell's spelling, $'\\xe9'."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"'$'\\x{ord(byte[0]) & 0xFF:x}''", shlex.quote(str(path)))

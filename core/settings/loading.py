@@ -1,5 +1,7 @@
 """Settings in layers: defaults, then a preset or file, then flags."""
 
+import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -127,8 +129,21 @@ def to_toml(s: Settings) -> str:
         following = {name for name in _SUPERSEDES[shorthand] if getattr(s, name) == getattr(s, shorthand)}
         implied |= following or {shorthand}
     marks = {camel(name): "# " for name in implied}
-    lines = ((marks.get(key, ""), tomli_w.dumps({key: value})) for key, value in s.stored().items())
+    lines = ((marks.get(key, ""), tomli_w.dumps({key: _escaped(value)})) for key, value in s.stored().items())
     return "".join(mark + line for mark, line in lines)
+
+
+def _escaped(value: Any) -> Any:
+    """TOML is UTF-8, so the other bytes of a file's name are spelled as in \\xe9."""
+    return value.encode(errors="surrogateescape").decode(errors="backslashreplace") if isinstance(value, str) else value
+
+
+def _unescaped(value: Any) -> Any:
+    """Undo `_escaped`, but only if that names a file: on Windows, data\\xe9 is a path as it stands."""
+    if not isinstance(value, str):
+        return value
+    name = re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), value)
+    return name if name != value and os.path.lexists(name) else value
 
 
 def _differences(names: list[str], new: Settings, old: Settings) -> str:
@@ -157,10 +172,11 @@ def _read_toml(config: str) -> dict[str, Any]:
         raise UserError(f"-config {config} is neither a file nor a preset.{choices}")
     file = Path(config) if Path(config).is_file() else resources.files("transept.configs") / f"{config}.toml"
     try:
-        return tomllib.loads(webencodings.decode(file.read_bytes(), "utf-8", "strict")[0])
+        values = tomllib.loads(webencodings.decode(file.read_bytes(), "utf-8", "strict")[0])
     except OSError as error:
         raise UserError(f"Cannot read {config}: {error.strerror}.") from None
     except UnicodeError:
         raise UserError(f"{config} is not UTF-8 text. Save the file as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{config} is not valid TOML: {error}.") from None
+    return {key: _unescaped(value) for key, value in values.items()}

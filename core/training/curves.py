@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from transept.core.runtime.files import replacing
+from transept.profiling.display import printable
 
 _PANELS = {
     "loss": "loss (nats a token)",
@@ -20,7 +21,7 @@ def plot_curves(records: list[dict[str, Any]], title: str, path: Path) -> None:
     panels = [key for key in _PANELS if any(record.get(key) is not None for record in records)]
     spans = next((record["spans"] for record in reversed(records) if "spans" in record), None)
     figure = Figure(figsize=(4 * max(1, len(panels) + bool(spans)), 3.4), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(printable(title), parse_math=False)
     axes = figure.subplots(1, max(1, len(panels) + bool(spans)), squeeze=False)[0]
     for axis, key in zip(axes, panels):
         for split, style in (("train", "C0-"), ("valid", "C1o-")):

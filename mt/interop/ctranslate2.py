@@ -12,6 +12,7 @@ from torch import Tensor
 
 from transept.core.checkpoint.format import Checkpoint
 from transept.core.checkpoint.inference import Unfilled, plain_model, scheme_for
+from transept.core.checkpoint.overwrite import refuse_overwrite
 from transept.core.data import words
 from transept.core.data.tokenizers import SubwordTokenizer, Tokenizer
 from transept.core.errors import UserError
@@ -24,7 +25,7 @@ from transept.core.transformer.config import ModelConfig
 from transept.core.transformer.layers import Layer
 from transept.mt.model import Transformer, build_model
 
-_EXAMPLE = '''"""Translates standard input with CTranslate2: python example.py < source.txt"""
+_EXAMPLE = '''"""Translates UTF-8 text, one sentence a line, with CTranslate2: python example.py < source.txt"""
 
 import sys
 import unicodedata
@@ -34,14 +35,25 @@ import ctranslate2
 {imports}
 folder = Path(__file__).parent
 translator = ctranslate2.Translator(str(folder))
-{setup}
-for line in sys.stdin:
+{setup}longest = {longest}  # tokens that the model can read at once
+
+
+def translate(tokens):
+    limit = min(2 * len(tokens) + 10, longest)
+    options = {{"beam_size": 1, "max_decoding_length": limit, "max_input_length": 0, "disable_unk": {no_unk}}}
+    pieces = translator.translate_batch([tokens], **options)[0].hypotheses[0]
+    return {join}
+
+
+sys.stdin.reconfigure(encoding="utf-8-sig", newline=None)
+sys.stdout.reconfigure(encoding="utf-8")
+for number, line in enumerate(sys.stdin, 1):
     line = unicodedata.normalize("NFC", line).strip()
     tokens = {split}
-    limit = min(2 * len(tokens) + 10, {longest})
-    options = {{"beam_size": 1, "max_decoding_length": limit, "max_input_length": {longest}, "disable_unk": {no_unk}}}
-    pieces = translator.translate_batch([tokens], **options)[0].hypotheses[0] if tokens else []
-    print({join})
+    parts = [tokens[start : start + longest] for start in range(0, len(tokens), longest)]
+    if len(parts) > 1:
+        print(f"Line {{number}} has over {{longest}} tokens, so it is translated in parts.", file=sys.stderr)
+    print(" ".join(" ".join(map(translate, parts)).splitlines()), flush=True)
 '''
 # For each kind of tokenizer: the example's imports, its set-up, text to tokens, and tokens to text.
 _TOKENIZING = {
@@ -66,7 +78,8 @@ _TOKENIZING = {
 
 def export_ctranslate2(model: str | Path, output: str | Path, *, mode: str | None = None) -> str:
     """Write a new folder with the model, its tokenizer and example.py. Returns the mode, full or int8."""
-    checkpoint, folder = Checkpoint.load(model, "mt"), Path(output)
+    checkpoint, folder = Checkpoint.load(model, "mt"), Path(output).expanduser()
+    refuse_overwrite(folder)
     _refuse_inexpressible(checkpoint.settings)
     if mode not in (None, "full", "int8"):
         raise UserError(f"An export's -mode is full or int8, not {mode!r}.")
@@ -190,7 +203,7 @@ def _write_tokenizing(folder: Path, tokenizers: list[Tokenizer], s: Settings) ->
             (folder / f"{side}.spm").write_bytes(tokenizer.model)
     kind = tokenizers[0].kind
     if kind == "word":  # that module needs only spaCy
-        shutil.copy(words.__file__, folder / "words.py")
+        shutil.copyfile(words.__file__, folder / "words.py")
     source, target = (tokenizer.state.get("language") for tokenizer in tokenizers)  # spaCy's codes
     imports, setup, split, join = (part.format(source=source, target=target) for part in _TOKENIZING[kind])
     parts = {"imports": imports, "setup": setup, "split": split, "join": join}

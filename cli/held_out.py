@@ -10,11 +10,15 @@ from transept.core.errors import UserError
 from transept.core.settings import Settings
 
 _DATA_SETTINGS = ("datapath", "dataset", "encoding", "columns")
+_NEEDED = (
+    "A translation model needs both -source and -reference, or as -source a file of pairs; "
+    "a language model, -source alone."
+)
 
 
-def add_data(parser: Parser) -> None:
-    parser.flag("source", "source sentences; or, for a language model, a text")
-    parser.flag("reference", "their reference translations")
+def add_data(parser: Parser, several_references: bool = False) -> None:
+    parser.flag("source", "source sentences, or alone a file of pairs; for a language model, a text")
+    parser.flag("reference", "their reference translations", nargs="+" if several_references else None)
     parser.setting(
         "datapath", help="a corpus, laid out as for training (default: the one that the model was trained on)"
     )
@@ -35,8 +39,12 @@ def names_data(args: argparse.Namespace) -> bool:
 
 
 def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
-    """The splits that the flags ask for, by name. Each is a list of sentence pairs, or a language model's text."""
+    """The splits that the flags ask for, by name. Each is a list of sentence pairs, or a language model's text.
+
+    Where there are several references, each pair goes on with the others.
+    """
     from transept.core.data.datasets import locate_data
+    from transept.core.data.languages import best_matches
     from transept.core.settings.loading import load_settings
 
     given = load_settings(**{name: getattr(args, name) for name in _DATA_SETTINGS if name in args})
@@ -44,15 +52,22 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
     if given.datapath and Path(given.datapath).resolve() == Path(trained.datapath):
         fresh = given.given
     s = trained.select(DataConfig, **{name: getattr(given, name) for name in fresh})
+    if "target_lang" in args and (s.task == "lm" or not best_matches(args.target_lang, [s.target_lang])):
+        raise UserError(f"This model does not translate into {args.target_lang}. Leave out -targetLang.")
     if args.source or args.reference:
-        if given.datapath or given.dataset or args.split or given.columns:
+        if given.datapath or given.dataset or args.split or (given.columns and (args.reference or s.task == "lm")):
             raise UserError("Give -source, or a corpus with -datapath and -split, but not both.")
         return {"test": _files(args, s)}
     path = locate_data(s, of_a_model=True)
     if s.task == "mt":
         from transept.mt.data.corpus import describe, open_corpus
+        from transept.mt.data.files import Corpus, read_corpus
+        from transept.mt.data.readers import format_of
 
-        corpus = open_corpus(path, s, training=False)
+        if path and path.is_file() and path.resolve() != Path(trained.datapath) and format_of(path) in ("wmt", "sgml"):
+            corpus = Corpus(path.name, None, None, read_corpus(path, s).splits)  # a test set is never split
+        else:
+            corpus = open_corpus(path, s, training=False)
         valid: dict[str, Any] = {"valid": corpus.valid} if corpus.valid else {}
         tests: dict[str, Any] = {test.name if len(corpus.tests) > 1 else "test": test for test in corpus.tests}
         label = corpus.label
@@ -76,12 +91,33 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
 
 
 def _files(args: argparse.Namespace, s: DataConfig) -> Any:
-    if not args.source or bool(args.reference) != (s.task == "mt"):
-        raise UserError("A translation model needs both -source and -reference; a language model, -source alone.")
+    if not args.source or (args.reference and s.task == "lm"):
+        raise UserError(_NEEDED)
     if s.task == "mt":
-        from transept.mt.data.corpus import read_aligned
-
-        return list(read_aligned(Path(args.source), Path(args.reference), s.encoding))
+        references = [args.reference] if isinstance(args.reference, str) else args.reference or []
+        return _test_set(Path(args.source), [Path(reference) for reference in references], s)
     from transept.lm.corpus import from_file
 
     return from_file(Path(args.source), s)
+
+
+def _test_set(source: Path, references: list[Path], s: DataConfig) -> list[tuple[str, ...]]:
+    """Each source sentence with its references. With no file of those, `source` must hold both languages."""
+    from transept.core.data.archives import is_archive
+    from transept.mt.data.corpus import describe
+    from transept.mt.data.files import read_corpus
+    from transept.mt.data.readers import format_of
+    from transept.mt.data.readers.aligned import matched, read_texts
+
+    if not references:
+        if not (format_of(source) or is_archive(source)):
+            raise UserError(_NEEDED)
+        splits = read_corpus(source, s).splits
+        for split in splits:
+            describe(split, s)
+        return [pair for split in splits for pair in split.read()]
+    texts = [(source, read_texts(source, s.encoding, s.source_lang, ("src", "ref"))[0])]
+    texts += [
+        (path, text) for path in references for text in read_texts(path, s.encoding, s.target_lang, ("ref", "src"))
+    ]
+    return list(zip(*matched(texts)))

@@ -13,6 +13,7 @@ from transept.profiling.errors import TraceError
 
 COMMANDS = {
     "train": "train a translation model or a language model",
+    "inspect": "read a parallel corpus as train would, and report its faults",
     "translate": "translate text, or score given translations",
     "evaluate": "score a model on held-out data",
     "generate": "continue a text with a language model",

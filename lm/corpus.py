@@ -76,7 +76,7 @@ def open_corpus(path: Path | None, config: DataConfig, training: bool = True) ->
     # A name that only hints at its split, as loss_val.png, must at least be that of a text.
     sources = [s for s in sources if split_named(s.stem)[0] < 2 or s.kind in ("txt", "jsonl")]
     found = {split: sources_of(split, sources) for split in SPLITS}
-    texts = {split: [from_file(source.files[0], config) for source in found[split]] for split in SPLITS}
+    texts = {split: [from_file(Path(source.files[0]), config) for source in found[split]] for split in SPLITS}
     splits = {split: _joined(texts[split]) for split in ("train", "valid") if texts[split]}
     # Several test splits go by their files' names.
     splits |= {"test" if len(texts["test"]) == 1 else text.name: text for text in texts["test"]}

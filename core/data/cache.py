@@ -29,9 +29,9 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps([_LAYOUT, *parts]).encode()).hexdigest()[:24]
 
 
-def file_digest(path: Path) -> str:
+def file_digest(path: os.PathLike[str]) -> str:
     try:
-        with path.open("rb") as file:
+        with Path(path).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
@@ -99,6 +99,11 @@ def cached_value(key: str, compute: Callable[[], Any]) -> Any:
         (folder / "value.json").write_text(json.dumps(compute()))
 
     return json.loads((cached_folder(key, build) / "value.json").read_text())
+
+
+def cached_mask(key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    folder = cached_folder(key, lambda folder: append_array(folder / "mask", compute(), bool))
+    return np.fromfile(folder / "mask", bool)
 
 
 def token_type(vocabulary: int) -> type[np.integer[Any]]:

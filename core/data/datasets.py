@@ -1,7 +1,6 @@
 """Where the data is: the user's path, a public corpus in the cache, or nowhere."""
 
 import os
-import re
 import sys
 import urllib.request
 from dataclasses import dataclass
@@ -61,9 +60,6 @@ def locate_data(config: DataConfig, of_a_model: bool = False) -> Path | None:
         return fetch(config.dataset, config.task)
     if config.datapath:
         path = Path(config.datapath).expanduser()
-        if not path.exists():  # TOML is UTF-8, so a run's config.toml spells the other bytes of a name as \xe9
-            name = re.sub(rb"\\x([89a-f][0-9a-f])", lambda byte: bytes.fromhex(byte[1].decode()), os.fsencode(path))
-            path = Path(os.fsdecode(name))
         if not path.exists():
             raise UserError(f"-datapath {path} does not exist. Name a folder of splits or one file.")
         if not (path.is_file() or path.is_dir()):

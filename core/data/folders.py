@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from transept.core.data.text import File
 from transept.core.errors import UserError
 from transept.core.runtime.log import log
 from transept.profiling.display import printable
 
 SPLITS = ("train", "valid", "test")
+TREE = "tree"  # the kind of a source that is many files, each a whole of its own
 
 _WORDS = {"train": "train(?:ing)?", "valid": "valid(?:ation)?|val|dev", "test": "test[^.]*"}
 _ANY_WORDS = _WORDS | {"test": "(?:dev)?test|tst"}
@@ -21,13 +23,15 @@ _SHARD = re.compile(rf"({_WORDS['train']}|{_WORDS['valid']}){_NUMBER}|[._-](?:0\
 
 @dataclass(frozen=True)
 class Source:
-    """What is read as one: a table, a text, or two aligned files."""
+    """What is read as one: a table, a text, two aligned files, or a tree of files."""
 
     stem: str  # its name in lower case, without the suffixes of its language and format
-    files: tuple[Path, ...]
+    files: tuple[File, ...]
     kind: str = ""  # shards are of one kind
 
     def __str__(self) -> str:
+        if self.kind == TREE:
+            return f"{printable(self.files[0].name)} and {len(self.files) - 1:,} more"
         return " with ".join(printable(file.name) for file in self.files)
 
 
@@ -77,13 +81,15 @@ def sources_of(split: str, sources: Iterable[Source]) -> list[Source]:
     return rivals[0]
 
 
-def log_files(folder: Path, chosen: dict[str, list[Source]]) -> None:
-    """Name everything in the folder, as a part of a split or as left out."""
+def log_files(folder: File, chosen: dict[str, list[Source]], held: Iterable[File] | None = None) -> None:
+    """Name everything that the folder holds, as a part of a split or as left out. `held` lists an archive's files."""
     for split, sources in chosen.items():
         if sources:
             log.info(f"Files for {split}: {', '.join(map(str, sources))}.")
     used = {file for sources in chosen.values() for source in sources for file in source.files}
-    if others := [printable(path.name) + "/" * path.is_dir() for path in sorted(folder.iterdir()) if path not in used]:
+    used |= {parent for file in used if isinstance(file, Path) for parent in file.parents}
+    left = [path for path in (sorted(Path(folder).iterdir()) if held is None else held) if path not in used]
+    if others := [printable(path.name) + "/" * Path(path).is_dir() for path in left]:
         log.info(f"Left out of {printable(str(folder))}: {', '.join(others)}.")
 
 

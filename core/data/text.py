@@ -7,7 +7,8 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 import webencodings
@@ -25,22 +26,46 @@ _AT_LF, _AT_CR = r"(?<!\r)\r+\n", r"\r\n?"  # the line ends of a text with LF, a
 _REMEDY = "Name its encoding, as in -encoding cp1252 or -encoding utf-16-le."
 
 
-def plain_name(path: Path) -> str:
+@dataclass(frozen=True, order=True)
+class Member:
+    """A file of an archive. It goes by the name that the archive gives it, and is read from its copy in the cache."""
+
+    label: str  # the archive's path, then the member's
+    copy: Path
+
+    @property
+    def name(self) -> str:
+        return self.label.rpartition("/")[2]
+
+    def __str__(self) -> str:
+        return self.label
+
+    def __fspath__(self) -> str:
+        return str(self.copy)
+
+
+File = Path | Member
+
+
+def plain_name(path: File) -> str:
     """The file's name in lower case, without the suffix of its compression."""
-    return (path.stem if path.suffix.lower() in PACKED_SUFFIXES else path.name).lower()
+    name = PurePath(path.name.lower())
+    return name.stem if name.suffix in PACKED_SUFFIXES else name.name
 
 
-def read_bytes(path: Path) -> Iterator[bytes]:
+def refuse_bomb(path: File, unpacked_bytes: int) -> None:
+    if unpacked_bytes > FREE_EXPANSION_BYTES and unpacked_bytes > MAX_EXPANSION * Path(path).stat().st_size > 0:
+        raise UserError(f"{path} unpacks to over {MAX_EXPANSION} times its size. If that is right, unpack it first.")
+
+
+def read_bytes(path: File) -> Iterator[bytes]:
     """A file's content in blocks, unpacked if its first bytes say that it is packed."""
     try:
-        with path.open("rb") as file, _unpacked(file.fileno(), path) as stream:
-            allowed = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * path.stat().st_size)
+        with Path(path).open("rb") as file, _unpacked(file.fileno(), path) as stream:
+            size = 0
             while block := stream.read(BLOCK_BYTES):
-                allowed -= len(block)
-                if allowed < 0 and path.is_file():
-                    raise UserError(
-                        f"{path} unpacks to over {MAX_EXPANSION} times its size. If that is right, unpack it first."
-                    )
+                size += len(block)
+                refuse_bomb(path, size)
                 yield block
     except UserError:
         raise
@@ -48,7 +73,7 @@ def read_bytes(path: Path) -> Iterator[bytes]:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _unpacked(descriptor: int, path: Path) -> IO[bytes]:
+def _unpacked(descriptor: int, path: File) -> IO[bytes]:
     # With no name to go by, xopen looks at the content: a browser may have unpacked a .gz and kept its name.
     file = open(descriptor, "rb", closefd=False)  # noqa: SIM115
     if not file.peek(4).startswith(b"PK\x03\x04"):
@@ -124,11 +149,11 @@ def line_groups(texts: Iterable[str], name: str, normalize: bool = True) -> Iter
             )
 
 
-def read_text(path: Path, encoding: str = "utf-8", remedy: str = _REMEDY) -> Iterator[str]:
+def read_text(path: File, encoding: str = "utf-8", remedy: str = _REMEDY) -> Iterator[str]:
     return decode(read_bytes(path), str(path), encoding, remedy)
 
 
-def read_lines(path: Path, encoding: str = "utf-8", normalize: bool = True, remedy: str = _REMEDY) -> Iterator[str]:
+def read_lines(path: File, encoding: str = "utf-8", normalize: bool = True, remedy: str = _REMEDY) -> Iterator[str]:
     """A file's lines, without their ends and in NFC."""
     return itertools.chain.from_iterable(line_groups(read_text(path, encoding, remedy), str(path), normalize))
 

@@ -6,6 +6,7 @@ from transept.core.settings.options import option
 
 MT = {"task": ("mt",)}
 LM = {"task": ("lm",)}
+FAULTS = ("duplicates", "leaks", "copies", "ratios", "languages", "misaligned")
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,15 @@ class DataSettings:
     source_lang: str = option("en", "language to translate from", when=MT)
     target_lang: str = option("fr", "language to translate into", when=MT)
     columns: tuple[str, ...] = option((), "a table's source and target columns, by name or from 1", when=MT)
+    hold_out: str = option(
+        "row",
+        "how a missing validation split is drawn; a new run takes source, by which no held-out source is trained on",
+        choices=("row", "source"),
+        when=MT,
+    )
+    drop: tuple[str, ...] = option(
+        (), "leave out the training pairs with these faults", choices=(*FAULTS, "all"), when=MT
+    )
     encoding: str = option("utf-8", "encoding of text files that do not announce theirs")
     tokenizer: str = option(
         "subword", "subword, word, char, byte, space, or a SentencePiece model file (lm: byte)", fixed=True

@@ -16,8 +16,8 @@ from transept.core.data.tokenizers import ByteTokenizer
 from transept.core.errors import UserError
 from transept.core.settings.loading import load_settings
 from transept.mt.data.corpus import open_corpus
+from transept.mt.data.readers import read_pairs
 from transept.mt.data.sample import sample_splits
-from transept.mt.data.tables import read_table
 from transept.mt.data.tokenized import tokenize
 
 PAIRS = [('" b c', "a"), ("Yes, sir; no.", "Oui, monsieur ; non."), ("Go!", "Va !")]
@@ -28,7 +28,7 @@ BYTES = [ByteTokenizer(4)] * 2
 
 def table(name, content, **settings):
     Path(name).write_text(content, encoding="utf-8")
-    return list(read_table(Path(name), load_settings(**settings)))
+    return list(read_pairs(Path(name), load_settings(**settings)))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_tables_as_people_save_them(content):
 def test_a_tsv_quoted_by_a_spreadsheet_is_read_as_such_or_pointed_out(caplog):
     with Path("a.tsv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, "excel-tab", quoting=csv.QUOTE_ALL).writerows([("en", "fr"), *PAIRS])
-    assert list(read_table(Path("a.tsv"), load_settings())) == PAIRS
+    assert list(read_pairs(Path("a.tsv"), load_settings())) == PAIRS
     quoted = '"Say ""no""."\tDis non.\n'
     assert table("quoted.tsv", quoted) == [('"Say ""no""."', "Dis non.")]
     for count, content in enumerate((quoted + ROWS, '"Go!"\t"Va !"\n' * 3), 1):
@@ -67,7 +67,7 @@ def test_a_tsv_quoted_by_a_spreadsheet_is_read_as_such_or_pointed_out(caplog):
 def test_csv_follows_its_quoting(separator, header):
     with Path("a.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=separator).writerows([*header, *PAIRS, ("two\nlines", "x")])
-    assert list(read_table(Path("a.csv"), load_settings())) == [*PAIRS, ("two lines", "x")]
+    assert list(read_pairs(Path("a.csv"), load_settings())) == [*PAIRS, ("two lines", "x")]
 
 
 @pytest.mark.parametrize(

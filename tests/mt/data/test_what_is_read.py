@@ -10,11 +10,10 @@ from pathlib import Path
 import pytest
 
 from transept.core.data.config import DataConfig
-from transept.core.data.datasets import locate_data
 from transept.core.errors import UserError
 from transept.mt.data.corpus import open_corpus
 from transept.mt.data.notes import Notes
-from transept.mt.data.tables import read_table
+from transept.mt.data.readers import read_pairs
 
 PAIRS = [("A dog runs.", "Un chien court."), ("Go!", "Va !"), ("It rains.", "Il pleut.")]
 ROWS = "".join(f"{en},{fr}\n" for en, fr in PAIRS)
@@ -28,7 +27,7 @@ def logged(caplog):
 
 def table(content, name="a.csv", notes=None, **config):
     Path(name).write_text(content, encoding="utf-8")
-    return list(read_table(Path(name), DataConfig(**config), notes))
+    return list(read_pairs(Path(name), DataConfig(**config), notes))
 
 
 def folder(*names, **config):
@@ -201,7 +200,6 @@ def test_a_folder_named_in_latin_1(caplog):
         (path / os.fsdecode(name)).write_text(ROWS, encoding="utf-8")
     corpus = open_corpus(path, DataConfig())
     assert corpus.train.count == 2 and b"sum" in (corpus.label + caplog.text).encode()
-    assert locate_data(DataConfig(datapath=r"donn\xe9es")) == path
 
 
 def test_a_corpus_keeps_the_keys_that_stored_runs_resume_by():

@@ -1,0 +1,35 @@
+"""Matches the languages that a bilingual file states with those that were asked for."""
+
+import functools
+from collections.abc import Iterable
+
+from transept.core.data.config import DataConfig
+from transept.core.data.languages import best_matches
+from transept.core.data.text import File
+from transept.core.errors import UserError
+
+
+class NoSuchLanguages(UserError):
+    """A file holds no pair in the languages that were asked for."""
+
+    def __init__(self, path: File, held: Iterable[str], config: DataConfig) -> None:
+        super().__init__(
+            f"{path} holds {', '.join(held)[:200]!r}, but no pair of {config.source_lang} and {config.target_lang}. "
+            "Set -sourceLang and -targetLang."
+        )
+
+
+@functools.lru_cache(256)
+def direction(stated: tuple[str, str], wanted: tuple[str, str]) -> int:
+    """1 if the stated source and target are the wanted ones, -1 if they are so in reverse, and otherwise 0.
+
+    A language that is not stated is "", and matches any.
+    """
+
+    def fit(order: int) -> int:
+        sides = list(enumerate(wanted[::order]))
+        if not all(not stated[side] or best_matches(language, [stated[side]]) for side, language in sides):
+            return 0
+        return 1 + sum(best_matches(language, stated) == [side] for side, language in sides)  # en-US, or en-GB?
+
+    return 1 if fit(1) >= max(1, fit(-1)) else -1 if fit(-1) else 0

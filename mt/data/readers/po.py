@@ -1,0 +1,67 @@
+"""Gettext catalogs: one pair for each entry that is translated and not fuzzy. Of plurals, the singular is taken."""
+
+import gettext
+import re
+from collections.abc import Iterator
+
+from transept.core.data.config import DataConfig
+from transept.core.data.languages import parse_language
+from transept.core.data.text import MAX_LINE_CHARACTERS, File
+from transept.core.errors import UserError
+from transept.mt.data.notes import Notes
+from transept.mt.data.pairs import Pair
+from transept.mt.data.readers.direction import NoSuchLanguages, direction
+from transept.mt.data.readers.inline import plain_line
+from transept.mt.data.readers.xml_stream import declared_text
+from transept.mt.documents.formats.po_catalog import read_entries
+
+
+def read(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:
+    text = _whole_text(path, config.encoding)
+    order, singular, line, position = 0, 0, 1, 0
+    for entry in read_entries(text, str(path)):
+        message, forms = entry.fields["msgid"], [part.value for part in entry.translations]
+        line, position = line + text.count("\n", position, message.start), message.start
+        if entry.key == (None, ""):
+            order, singular = _direction(path, forms[0], config), _singular_form(forms[0])
+            continue
+        order = order or _direction(path, "", config)
+        sides = message.value, forms[singular if singular < len(forms) else 0]
+        source, target = (plain_line(side.replace("\0", "")) for side in sides[::order])
+        if not all(sides):
+            notes.passed_over("untranslated message", line)
+        elif "fuzzy" in entry.flags:
+            notes.passed_over("fuzzy message", line)
+        else:
+            yield source, target
+
+
+def _whole_text(path: File, encoding: str) -> str:
+    blocks, size = [], 0
+    for block in declared_text(path, "po", encoding):
+        blocks.append(block)
+        if (size := size + len(block)) > MAX_LINE_CHARACTERS:
+            raise UserError(f"{path} has over {MAX_LINE_CHARACTERS:,} characters. Split it into a folder of catalogs.")
+    return "".join(blocks)
+
+
+def _direction(path: File, header: str, config: DataConfig) -> int:
+    """1 if the messages are the source, and -1 if their translations are."""
+    stated = [
+        found[1] if (found := re.search(rf"(?im)^{field}:[ \t]*(?!LANGUAGE)([\w-]+)", header)) else ""
+        for field in ("X-Source-Language", "Language")
+    ]
+    if not any(stated) and parse_language(config.target_lang).code == "en":  # by custom, the messages are in English
+        raise UserError(f'{path} does not say which side is English. Add a line such as "Language: fr" to its header.')
+    if order := direction((stated[0], stated[1]), (config.source_lang, config.target_lang)):
+        return order
+    raise NoSuchLanguages(path, filter(None, stated), config)
+
+
+def _singular_form(header: str) -> int:
+    """Which translation serves the number 1. In Arabic, the first is for 0."""
+    rule = re.search(r"\bplural\s*=([^;\n]+)", header)
+    try:
+        return max(0, gettext.c2py(rule[1].strip())(1)) if rule else 0
+    except (ValueError, ZeroDivisionError, SyntaxError):
+        return 0

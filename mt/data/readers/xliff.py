@@ -1,0 +1,60 @@
+"""XLIFF 1.2 and 2, with Trados's and memoQ's dialects: one pair for each <trans-unit> or <segment> with a target."""
+
+from collections.abc import Iterator
+
+from transept.core.data.config import DataConfig
+from transept.core.data.text import File
+from transept.mt.data.notes import Notes
+from transept.mt.data.pairs import Pair
+from transept.mt.data.readers.direction import NoSuchLanguages, direction
+from transept.mt.data.readers.inline import tagged_pair
+from transept.mt.data.readers.xml_stream import stream_elements
+from transept.mt.documents.formats.safe_xml import Element
+from transept.mt.documents.formats.tags import Markup, Piece, Role
+
+_ROLES = dict.fromkeys(("bpt", "bx", "sc"), Role.OPEN) | dict.fromkeys(("ept", "ex", "ec"), Role.CLOSE)
+
+
+def read(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:
+    stated, matched = ("", ""), False
+    held: dict[str, None] = {}
+    for unit in stream_elements(path, config.encoding, "xliff", ("trans-unit", "segment"), ("xliff", "file")):
+        attributes = unit.attributes
+        if unit.name in ("xliff", "file"):
+            for source_key, target_key in (("srcLang", "trgLang"), ("source-language", "target-language")):
+                if source_key in attributes:
+                    stated = attributes[source_key], attributes.get(target_key, "")
+            continue
+        source, target = unit.find("source"), unit.find("target")
+        languages = stated[0], stated[1] or (target.attributes.get("xml:lang", "") if target else "")
+        if not (order := direction(languages, (config.source_lang, config.target_lang))):
+            held |= dict.fromkeys(filter(None, languages)) if len(held) < 40 else {}
+            notes.passed_over("other-language unit", unit.start)
+            continue
+        matched, sides = True, [list(_pieces(side)) for side in (source, target)][::order]
+        if all(pair := tagged_pair(*sides)):
+            yield pair
+        else:
+            notes.passed_over("untranslated unit", unit.start)
+    if held and not matched:
+        raise NoSuchLanguages(path, held, config)
+
+
+def _pieces(element: Element | None) -> Iterator[Piece]:
+    """The text and codes of a source or target. Marks of sentences, terms and comments leave only their text."""
+    for child in element.children if element else ():
+        if isinstance(child, str):
+            yield child
+            continue
+        attributes = child.attributes
+        identity = attributes.get("id") or attributes.get("startRef") or child.text()
+        if child.name in ("mrk", "sm", "em"):
+            if attributes.get("mtype") != "x-sdl-deleted":  # a tracked change
+                yield from _pieces(child)
+        elif child.name in ("g", "pc") and child.children:
+            yield Markup(identity, Role.OPEN, child.name)
+            yield from _pieces(child)
+            yield Markup("", Role.CLOSE, child.name)
+        else:
+            partner = attributes.get("startRef") or attributes.get("rid") or attributes.get("id", "")
+            yield Markup(f"{child.name} {identity}", _ROLES.get(child.name, Role.WORD), f"#{partner}")

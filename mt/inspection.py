@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
+from transept.core.checkpoint.overwrite import refuse_overwrite
 from transept.core.data.config import DataConfig
 from transept.core.data.datasets import locate_data
 from transept.core.errors import UserError
 from transept.core.runtime.files import replacing
-from transept.core.runtime.overwrite import refuse_overwrite
 from transept.core.settings.loading import load_settings
 from transept.core.settings.options import flag
 from transept.mt.data.checks import dropped_pairs

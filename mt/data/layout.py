@@ -82,12 +82,14 @@ def _whole(path: File) -> Source:
 
 def _other_formats(folder: File, files: list[File], has_text: bool) -> list[Source]:
     """The files of pairs that are not plain text. Beside plain text, a .json is likelier to hold results."""
-    top = min((str(path).count("/") for path in files), default=0)
+    # A tree's catalogs are named for what they translate, and one of them may well be test.po.
+    catalogs = [split_named(plain_name(path)) for path in files if suffix_of(path) == "po"]
+    catalogs_are_splits = (0, "train") in catalogs or not any(rank for rank, _ in catalogs)
     sources = []
     for path in files:
         source, format = _whole(path), format_of(path)
-        if format == "po" and (split_named(source.stem)[0] or str(path).count("/") > top):
-            continue  # it is one of a tree's catalogs, whose names say what they translate
+        if format == "po" and (split_named(source.stem)[0] or not catalogs_are_splits):
+            continue
         if format not in (None, "sgml", "delimited", "json_lines") and not (format == "json_array" and has_text):
             sources += [source] * (not path.name.startswith("~$"))  # Excel's mark of an open workbook
         elif not format and is_archive(path) and Path(folder).is_dir():

@@ -47,7 +47,9 @@ class Split:
 
     @property
     def count(self) -> int:
-        return sum(part._survey["pairs"] for part in self.parts) if self.size is None else self.size
+        if self.size is not None:
+            return self.size
+        return sum(shard.count for shard in self.shards) if self.shards else self._survey["pairs"]
 
     @property
     def notes(self) -> Notes:

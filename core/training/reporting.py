@@ -47,9 +47,8 @@ class Reporter:
     """Reports on rank 0. On the other ranks, which have no folder, it does nothing."""
 
     def __init__(self, folder: Path | None, tensorboard: bool, step: int, total: int, metrics_length: int) -> None:
+        self.board = _tensorboard(folder / "tensorboard", step) if folder and tensorboard else None
         self.metrics = MetricsFile(folder, metrics_length) if folder else None
-        writer = require_tensorboard() if folder and tensorboard else None
-        self.board = writer(f"{folder}/tensorboard", purge_step=step + 1) if writer else None
         self.bar = progress("Training", bool(folder), total=total or None, initial=step, unit="step")
 
     def close(self) -> None:
@@ -99,3 +98,10 @@ def require_tensorboard() -> Any:
     except ImportError:
         raise UserError("-tensorboard needs its package: pip install tensorboard") from None
     return SummaryWriter
+
+
+def _tensorboard(folder: Path, step: int) -> Any:
+    try:
+        return require_tensorboard()(str(folder), purge_step=step + 1)
+    except UnicodeEncodeError:
+        raise UserError("TensorBoard needs a folder whose name is UTF-8. Rename it, and use -resume.") from None

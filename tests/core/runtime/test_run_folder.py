@@ -40,6 +40,7 @@ def test_folders_named_in_latin_1(command):
     data, run, copy = (os.fsdecode(name) for name in (b"donn\xe9es", b"mod\xe8le", b"r\xe9plique"))
     write_corpus(data, train=copy_pairs(60), valid=copy_pairs(9, seed=1))
     options = flags(**MICRO, tokenizer="space", max_steps=2)
+    assert "TensorBoard needs" in command("train", *options, "-datapath", data, "-outDir", run + "2", "-tensorboard")[2]
     status, out, err = command("train", *options, "-datapath", data, "-outDir", run, "-json")
     assert status == 0, err
     assert json.loads(out)["folder"] == json.loads(Path(run, "summary.json").read_bytes())["folder"] == run

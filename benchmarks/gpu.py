@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from transept.profiling.flops import product_rate
 ROOT = Path(__file__).resolve().parent.parent
 WORDS = [f"w{number}" for number in range(32_000 - len(SPECIALS))]
 BATCHES = {"small": 10_000, "large": 25_000}
+NAMES = (*BATCHES, "manmp", "auto", "xl")
 REHEARSAL = {"layers": 1, "d_model": 16, "heads": 2, "d_ff": 32, "batch_size": 512}
 Result = dict[str, float]
 
@@ -63,9 +65,9 @@ class Bench:
         }
 
     def ours(self, name: str, tree: Path = ROOT, steps: int = 0) -> Result:
-        """With `tree`, an older checkout's step as it stands; otherwise ours, with static shapes and compiled."""
+        """With `tree`, an older checkout's step as it stands; otherwise ours. `auto` is too short a run to compile."""
         settings = {"train_mode": "automp", "device": self.args.device} | self.contenders()[name]
-        settings |= {"static_shapes": True, "compile": self.gpu} if tree == ROOT else {}
+        settings |= {"static_shapes": True, "compile": self.gpu and name != "auto"} if tree == ROOT else {}
         settings |= {} if self.gpu else REHEARSAL
         site = Path(tempfile.mkdtemp(dir=self.scratch))
         (site / "transept").symlink_to(tree)  # its folders are the packages
@@ -77,7 +79,7 @@ class Bench:
         environment = os.environ | {"PYTHONPATH": str(site)} | {k: str(self.scratch / v) for k, v in caches.items()}
         job, start = json.dumps([str(tree), settings, steps or self.args.steps]), time.time()
         command = [sys.executable, str(ROOT / "benchmarks/gpu_worker.py"), job]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        done = subprocess.run(["timeout", "240", *command], env=environment, capture_output=True, text=True)
         if done.returncode:
             print(f"{name} in {tree} failed:\n{done.stderr[-3000:]}", file=sys.stderr)
             return {}
@@ -119,17 +121,23 @@ def main() -> None:
     flags.add_argument("--eole", type=Path, help="a Python interpreter that has Eole 0.6.4")
     flags.add_argument("--device", choices=("cuda:0", "cpu"), default="cuda:0")
     flags.add_argument("--steps", type=int, default=100, help="timed steps of each contender")
+    flags.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, help="the contenders to time")
     args = flags.parse_args()
     if args.device != "cpu" and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU here. --device cpu rehearses the benchmark.")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
         bench = Bench(args, Path(scratch))
-        cold, names = bench.ours("small"), list(bench.contenders())
+        cold = bench.ours("small") if "small" in args.only else {}
         if bench.gpu:  # the others compile side by side, into the cache
-            list(pool.map(lambda name: bench.ours(name, steps=args.steps // 2), names[1:]))
-        ours = {name: bench.ours(name) for name in names}
-        old = {name: bench.ours(name, args.baseline) if args.baseline else {} for name in ("auto", "xl")}
-        eole = {name: bench.eole(name) if args.eole else {} for name in BATCHES}
+            list(pool.map(lambda name: bench.ours(name, steps=args.steps // 2), set(args.only) - {"small", "auto"}))
+        ours, old, eole = (defaultdict[str, Result](dict) for _ in range(3))
+        for name in args.only:
+            ours[name] = bench.ours(name)
+            if args.baseline and name in ("auto", "xl"):
+                old[name] = bench.ours(name, args.baseline)
+            if args.eole and name in BATCHES:
+                eole[name] = bench.eole(name)
+    speeds = [[name, f"{r['tokensPerSecond']:,.0f}" if r else "failed"] for name, r in ours.items()]
     limit = {"flopsPerSecond": product_rate(torch.device(args.device), torch.bfloat16, product)}
     small, large = ours["small"], ours["large"]
     rows = [
@@ -147,15 +155,12 @@ def main() -> None:
     ]
     where = torch.cuda.get_device_name() if bench.gpu else "A rehearsal on the CPU"
     print(f"{where}, torch {torch.__version__}; bf16 products run at {limit['flopsPerSecond'] / 1e12:.1f} TFLOP/s\n")
-    table(
-        ["", "real target tokens a second"],
-        ([n, f"{r['tokensPerSecond']:,.0f}" if r else "failed"] for n, r in ours.items()),
-    )
+    table(["", "real target tokens a second"], speeds)
     table(
         ["", "measured", "target"],
         ([name, "not measured" if math.isnan(x) else f"{x:.2f}", aim] for name, x, aim in rows),
     )
-    sys.exit(not all(ours.values()))
+    sys.exit(not all(ours[name] for name in args.only))
 
 
 if __name__ == "__main__":

@@ -53,9 +53,9 @@ def measure(tree: str, settings: dict[str, Any], steps: int) -> dict[str, float]
         results["peakBytes"] = torch.cuda.max_memory_reserved()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
             take(PROFILED_STEPS)
-        busy = [event.time_range for event in profiler.events() if event.device_type == DeviceType.CUDA]
-        window = max(interval.end for interval in busy) - min(interval.start for interval in busy)
-        results["busyShare"] = sum(interval.elapsed_us() for interval in busy) / window
+        if busy := [event.time_range for event in profiler.events() if event.device_type == DeviceType.CUDA]:
+            window = max(interval.end for interval in busy) - min(interval.start for interval in busy)
+            results["busyShare"] = sum(interval.elapsed_us() for interval in busy) / window
     return results
 
 

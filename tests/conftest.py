@@ -16,6 +16,7 @@ def isolated(tmp_path_factory):
         patch.setenv("TRANSEPT_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
+        torch.backends.cuda.matmul.allow_tf32 = False  # which some containers turn on
         yield
 
 

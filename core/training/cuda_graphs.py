@@ -1,13 +1,14 @@
 """A whole training step, captured once for each shape and replayed as one CUDA graph."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+import gc
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from transept.core.errors import TrainingFailed
+from transept.core.runtime.memory import free_memory
 from transept.core.training.task import Batch, Memory
 from transept.profiling.ranges import span
 
@@ -53,9 +54,14 @@ class _Recording:
 
 
 class CudaGraphs:
-    """The graphs share one memory pool, so a step's `memories` are valid only until the next step."""
+    """The graphs share one memory pool, so a step's `memories` are valid only until the next step.
 
-    def __init__(self, device: torch.device) -> None:
+    Uncaptured steps cannot borrow from that pool. Rather than hold the activations twice, the graphs are dropped
+    before a new shape warms up, and captured again when they are next needed.
+    """
+
+    def __init__(self, device: torch.device, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
         self.device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         self._recordings: dict[Hashable, _Recording] = {}
 
@@ -69,7 +75,8 @@ class CudaGraphs:
             buffer.copy_(x)
         if recording.warm_steps < WARMUP_STEPS:
             recording.warm_steps += 1
-            return self.run_uncaptured(step, recording.inputs)
+            self.release()
+            return self._on_side_stream(step, recording.inputs)
         if recording.graph is None:
             recording.graph, recording.outputs = self._capture(step, recording.inputs)
         assert recording.outputs is not None
@@ -78,33 +85,45 @@ class CudaGraphs:
         return replace(recording.outputs, loss=recording.outputs.loss.clone(), norm=recording.outputs.norm.clone())
 
     def run_uncaptured(self, step: Step, inputs: StepInputs) -> StepOutputs | None:
-        with self._on_side_stream():
-            return step(inputs)
+        """For a step that recurs each epoch, so the graphs stay if there is room."""
+        if free_memory(self.device) < torch.cuda.memory_reserved(self.device):
+            self.release()
+        return self._on_side_stream(step, inputs)
 
     def release(self) -> None:
-        """NCCL cannot shut down while a graph holds its kernels."""
-        torch.cuda.synchronize(self.device)
-        self._recordings.clear()
+        """Frees the pool. The graphs go all together, as they share cuBLAS's workspace; NCCL needs it to shut down."""
+        if any(recording.graph for recording in self._recordings.values()):
+            torch.cuda.synchronize(self.device)
+            for recording in self._recordings.values():
+                recording.graph = recording.outputs = None
+            for parameter in self.parameters:
+                parameter.grad = None
+            self._pool = torch.cuda.graph_pool_handle()
+            torch.cuda.empty_cache()
 
     def _capture(self, step: Step, inputs: StepInputs) -> tuple[torch.cuda.CUDAGraph, StepOutputs]:
         graph = torch.cuda.CUDAGraph()
+        gc.collect()  # an old graph that was collected during the capture would break it
+        # The loader's thread goes on pinning memory, and NCCL's watchdog on polling, which "global" forbids.
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
         try:
-            # The loader's thread goes on pinning memory, and NCCL's watchdog on polling, which "global" forbids.
-            with span("Graph capture"), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            # A capture that fails leaves its stream current, so the outer context puts the old one back.
+            with span("Graph capture"), torch.cuda.stream(self._stream), capturing:
                 if (outputs := step(inputs)) is None:
                     raise torch.OutOfMemoryError("the graph needs more memory than is free")
         except RuntimeError as error:
+            first = error.__context__ or error  # ending a broken capture raises an error of its own
             raise TrainingFailed(
-                f"The step could not be captured as a CUDA graph: {str(error).splitlines()[0]}. "
+                f"The step could not be captured as a CUDA graph: {''.join(str(first).splitlines()[:1])}. "
                 "Train with -cudaGraph False; or, if memory is short, with a higher -batchSplit."
             ) from error
         return graph, outputs
 
-    @contextmanager
-    def _on_side_stream(self) -> Iterator[None]:
+    def _on_side_stream(self, step: Step, inputs: StepInputs) -> StepOutputs | None:
         """Autograd ties each parameter to the stream of its first use, so every step runs on the capture's stream."""
         main = torch.cuda.current_stream(self.device)
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
-            yield
+            outputs = step(inputs)
         main.wait_stream(self._stream)
+        return outputs

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -55,7 +55,12 @@ def prepare(model: nn.Module, how: Preparation, ranks: Ranks, weights: dict[str,
 @contextmanager
 def static_compilation(enabled: bool) -> Iterator[None]:
     """The context of a step whose layers are compiled for each shape. One compilation serves every layer of a kind."""
-    # Two kinds of layer in two shapes, before and after quantization starts, would use up the default limit of 8.
-    config: Any = torch.compiler.config
-    with config.patch(recompile_limit=64), torch.compiler.set_stance("default" if enabled else "force_eager"):
+    with _more_recompilations(), torch.compiler.set_stance("default" if enabled else "force_eager"):
         yield
+
+
+@cache  # PyTorch never frees a patch
+def _more_recompilations() -> Any:
+    """Two kinds of layer in two shapes, before and after quantization starts, would use up the default limit of 8."""
+    config: Any = torch.compiler.config
+    return config.patch(recompile_limit=64)

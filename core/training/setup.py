@@ -140,9 +140,6 @@ def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
     other_ranks = resumed and len(resumed["splits"]) != ranks.size
     if start and other_ranks and task.settings.batch_split == start.settings.batch_split:
         task.settings = replace(task.settings, batch_split=0)
-    task.settings = with_compiling(
-        task.settings, ranks.device, planned_steps(task.settings, task.batches.steps_per_epoch)
-    )
     task.settings = s = replace(task.settings, batch_split=plan_split(task))
     if s.reduce_dtype != "fp32" and ranks.size == 1 and not s.resume:
         raise UserError("-reduceDtype has no effect on one device. Leave it out.")
@@ -150,9 +147,11 @@ def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
         raise UserError("-tf32 has no effect on a CPU. Leave it out.")
     torch.default_generator.manual_seed(s.seed)
     model = task.build_model()
+    steps = planned_steps(s, task.batches.steps_per_epoch)
+    task.settings = s = with_compiling(s, ranks.device, steps, count_parameters(model))
     scheme = Scheme.of(s) if s.train_mode == "manmp" else None
     precision = Precision(s.select(PrecisionSettings), ranks.device)
-    plan = plan_steps(s, ranks.device, precision.kind)
+    plan = plan_steps(s, ranks.device, precision.kind, ranks.size)
     how = s.select(Preparation, scheme=scheme, compile_static=plan.compile_static)
     prepare(model, how, ranks, start.weights if start else None)
     config = s.select(

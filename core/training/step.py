@@ -51,7 +51,7 @@ class Stepper:
         self.memory: Memory = []  # of this rank's rows
         dtype = DTYPES.get(config.reduce_dtype, torch.float32)
         self.reducer = GradientReducer(model, dtype) if self.ranks.size > 1 else None
-        self.graphs = CudaGraphs(self.ranks.device) if config.cuda_graph else None
+        self.graphs = CudaGraphs(self.ranks.device, optimizers.parameters) if config.cuda_graph else None
         self._hooks = [module for module in model.modules() if isinstance(module, StepAware)]
 
     def step(self, number: int, lr_scale: float) -> tuple[Work, Tensor, Tensor]:

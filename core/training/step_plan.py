@@ -7,8 +7,8 @@ import torch
 from transept.core.settings import Settings
 from transept.core.settings.model import BACKEND_SETTINGS
 
-# Compiling takes up to a minute, which a shorter run would not win back.
-COMPILE_FROM_STEPS, COMPILE_FROM_MINUTES = 3000, 3
+# Compiling takes about a minute, and is taken to save a third of a run. At 150 TFLOP/s, these two are about equal.
+COMPILE_FROM_FLOPS, COMPILE_FROM_MINUTES = 3e16, 3
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,15 @@ class StepPlan:
     description: str  # for the log; empty without static shapes
 
 
-def with_compiling(settings: Settings, device: torch.device, steps: int) -> Settings:
+def with_compiling(settings: Settings, device: torch.device, steps: int, parameters: int) -> Settings:
     """Static shapes on a GPU are compiled, unless the user says otherwise or the run is short."""
     s = settings
-    short = 0 < steps < COMPILE_FROM_STEPS or 0 < s.max_minutes < COMPILE_FROM_MINUTES
+    short = 0 < 6 * parameters * s.batch_size * steps < COMPILE_FROM_FLOPS or 0 < s.max_minutes < COMPILE_FROM_MINUTES
     possible = s.attention in ("dense", "relative", "blocksparse") and not (s.reversible or s.profile_layers)
     return s.with_defaults(compile=possible and not short) if s.static_shapes and device.type == "cuda" else s
 
 
-def plan_steps(settings: Settings, device: torch.device, precision: str) -> StepPlan:
+def plan_steps(settings: Settings, device: torch.device, precision: str, ranks: int = 1) -> StepPlan:
     s = settings
     if not s.static_shapes:
         return StepPlan(False, False, False, "")
@@ -45,6 +45,9 @@ def plan_steps(settings: Settings, device: torch.device, precision: str) -> Step
     }
     others = {
         "there is no GPU": device.type != "cuda",
+        "the ranks use Gloo, not NCCL": ranks > 1
+        and device.type == "cuda"
+        and not torch.distributed.is_nccl_available(),
         "-cudaGraph is False": not s.cuda_graph,
         "-profile and -profileLayers time the parts of a step": bool(s.profile or s.profile_layers),
     }

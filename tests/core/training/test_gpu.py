@@ -101,12 +101,14 @@ def test_a_run_resumes_on_the_gpu(train_copy):
 )
 def test_a_captured_step_equals_the_uncaptured_one_and_never_waits(options):
     options, results = options | {"static_shapes": True, "d_head": 16, "dropout": 0.1, "max_steps": 30}, []
+    # Two shapes that take turns, with two chunks of the loss, and tokens enough for the embedding to sort them.
+    pairs, options["batch_size"] = [*copy_pairs(2000), *[("a b " * 80, "A B " * 90)] * 50], 6000
     for cuda_graph in (False, True):
-        stepper = stepper_for(torch.device("cuda", 0), cuda_graph=cuda_graph, **options)
-        results.append([stepper.step(number, 1 / (1 + number))[1:] for number in range(10)])
+        stepper = stepper_for(torch.device("cuda", 0), pairs, cuda_graph=cuda_graph, **options)
+        results.append([stepper.step(number, 1 / (1 + number))[1:] for number in range(20)])
         torch.cuda.set_sync_debug_mode("error")
         try:
-            results[-1] += [stepper.step(number, 0.1)[1:] for number in range(10, 14)]
+            results[-1] += [stepper.step(number, 0.1)[1:] for number in range(20, 26)]
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert bool(stepper.graphs) == cuda_graph

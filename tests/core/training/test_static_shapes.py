@@ -113,8 +113,9 @@ def graphs(monkeypatch):
     made = []
     monkeypatch.setattr(dropout, "pooled_mask", lambda *_: None)
     monkeypatch.setattr(linear, "uses_onednn", lambda *_: False)
-    for name in ("Stream", "current_stream", "graph_pool_handle", "synchronize"):
+    for name in ("Stream", "current_stream", "graph_pool_handle", "synchronize", "empty_cache"):
         monkeypatch.setattr(torch.cuda, name, Mock())
+    monkeypatch.setattr("transept.core.training.cuda_graphs.gc", Mock())  # only to save time
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: made.append(RecordedGraph()) or made[-1])
     monkeypatch.setattr(torch.cuda, "graph", RecordedGraph.capturing)
@@ -124,7 +125,7 @@ def graphs(monkeypatch):
 
 def captured(stepper):
     assert stepper.config.capturable
-    stepper.graphs = CudaGraphs(CPU)
+    stepper.graphs = CudaGraphs(CPU, stepper.optimizers.parameters)
     return stepper
 
 
@@ -138,7 +139,8 @@ def assert_same_steps(one, other, steps):
 def test_replayed_steps_equal_eager_ones(options, graphs):
     """Over more than an epoch, so with both shapes, and with a language model's memory reset."""
     assert_same_steps(static_stepper(**options), captured(static_stepper(**options)), 32)
-    assert len(graphs) == (1 if "task" in options else 2) + ("quant_start_step" in options)
+    # The first shape is captured again after each of the second's warm-up steps.
+    assert len(graphs) == 1 if "task" in options else 2 <= len(graphs) <= 4 + ("quant_start_step" in options)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +157,15 @@ def test_compiled_steps_are_captured_with_one_compilation_a_kind(options, most, 
     assert graphs and 2 <= len(traced) <= most
     losses = [static_stepper(**options | {"dropout": 0, "compile": on}).step(0, 1.0)[1] for on in (True, False)]
     torch.testing.assert_close(*losses, rtol=2e-3, atol=0)
+
+
+def test_no_graph_holds_its_memory_while_a_new_shape_warms_up(graphs):
+    stepper, held = captured(static_stepper()), []
+    recordings = stepper.graphs._recordings.values()
+    stepper.model.encoder.register_forward_pre_hook(lambda *_: held.append(any(r.graph for r in recordings)))
+    for number in range(32):
+        stepper.step(number, 1.0)
+    assert len(held) == 2 * WARMUP_STEPS + len(graphs) and sum(held) == 1 and all(r.graph for r in recordings)
 
 
 def test_a_bad_step_is_skipped_inside_the_graph(graphs):
@@ -184,7 +195,15 @@ def test_a_captured_run_resumes_exactly_and_names_its_steps(graphs, train_copy, 
 
 
 def test_a_capture_that_fails_names_the_way_out(graphs, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=RuntimeError("operation not permitted\nwhen capturing")))
+    @contextlib.contextmanager
+    def failing(*_):
+        try:
+            yield
+            raise RuntimeError("operation not permitted\nwhen capturing")
+        finally:
+            raise RuntimeError("a previous error")
+
+    monkeypatch.setattr(torch.cuda, "graph", failing)
     stepper = captured(static_stepper(**LM))
     with pytest.raises(TrainingFailed, match="not permitted. Train with -cudaGraph False"):
         for number in range(WARMUP_STEPS + 1):
@@ -231,10 +250,12 @@ def test_what_cannot_be_captured_runs_eagerly_and_says_why(options, cause):
 
 def test_a_gpu_compiles_only_a_run_that_repays_it():
     def compiles(steps, **settings):
-        return with_compiling(load_settings(static_shapes=True, **settings), torch.device("cuda"), steps).compile
+        return with_compiling(
+            load_settings(static_shapes=True, batch_size=10_000, **settings), torch.device("cuda"), steps, 60_000_000
+        ).compile
 
     assert compiles(0) and compiles(10_000) and compiles(10, compile=True)
-    assert not (compiles(100) or compiles(0, max_minutes=1) or compiles(10_000, compile=False))
+    assert not (compiles(4000) or compiles(0, max_minutes=1) or compiles(10_000, compile=False))
     assert plan_steps(load_settings(static_shapes=True), torch.device("cuda"), "bf16").cuda_graph
 
 

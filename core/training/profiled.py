@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import nvtx
 import torch
 
 from transept.core.checkpoint.run_folder import PERFETTO
@@ -25,7 +24,7 @@ from transept.profiling.flops import flop_counter, product_rate
 from transept.profiling.memory import MemoryTracker
 from transept.profiling.nsys import CAPTURE_RANGE, under_nsys
 from transept.profiling.operators import top_operators
-from transept.profiling.ranges import Timers, listening, span
+from transept.profiling.ranges import Timers, listening, nvtx, span
 
 INSTRUMENTED_STEPS = 3
 VALID_BATCHES = 2

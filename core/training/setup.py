@@ -2,7 +2,6 @@
 
 import logging
 import logging.handlers
-import shlex
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -16,7 +15,7 @@ import torch
 from transept.core.attention import attention_backend
 from transept.core.attention.layouts import embed_layout
 from transept.core.checkpoint.format import LAST, Checkpoint
-from transept.core.checkpoint.run_folder import CONFIG, SUMMARY, claim_folder, refuse_taken
+from transept.core.checkpoint.run_folder import CONFIG, SUMMARY, claim_folder, refuse_restart, refuse_taken
 from transept.core.data.tokenizers import Tokenizer
 from transept.core.errors import UserError
 from transept.core.nn.native.library import library
@@ -24,8 +23,9 @@ from transept.core.optim.optimizers import Optimizers
 from transept.core.optim.schedules import Schedule
 from transept.core.quantization.scheme import Scheme
 from transept.core.runtime.launch import launch
-from transept.core.runtime.log import attached, console, log
-from transept.core.runtime.machine import choose_devices, describe, out_of_memory_says
+from transept.core.runtime.log import attached, console, log, shell_word
+from transept.core.runtime.machine import choose_devices, describe
+from transept.core.runtime.memory import out_of_memory_says
 from transept.core.runtime.ranks import Ranks, join_ranks, launched
 from transept.core.settings import Settings, loading
 from transept.core.settings.defaults import planned_steps, with_schedule
@@ -62,8 +62,7 @@ def starting_point(settings: Settings) -> tuple[Settings, Checkpoint | None]:
             if not start.training:
                 raise UserError(f"{folder / LAST} holds weights alone. Start a new run from it with -initFrom.")
             return loading.resumed(settings, start.settings), start
-        if not (folder / CONFIG).is_file():
-            raise UserError(f"-resume needs a run's folder, and {folder} holds no {LAST}.")
+        refuse_restart(folder)
         # It ended before its first save, so it starts again.
         settings = loading.resumed(settings, loading.load_settings(folder / CONFIG))
     if settings.init_from:
@@ -103,7 +102,7 @@ def _run_rank(settings: Settings, start: Checkpoint | None, make_task: TaskMaker
     began = time.perf_counter()
     with join_ranks(settings.devices, rendezvous) as ranks, ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
-        stack.enter_context(out_of_memory_says(OUT_OF_MEMORY))
+        stack.enter_context(out_of_memory_says(f"Raise -batchSplit. {OUT_OF_MEMORY}"))
         stack.enter_context(console(ranks.leads))
         # Messages wait here for the folder, which is made only once the data and the settings prove good.
         logfile = logging.handlers.MemoryHandler(capacity=1)
@@ -182,7 +181,7 @@ def _fit(trainer: Trainer, began: float) -> Run:
     doing = f"Resuming at step {progress.step}" if progress.step else "Training"
     log.info(f"{doing} in {folder}, {trainer.steps_per_epoch} steps an epoch.")
     trainer.fit()
-    command = f"transept train -resume {shlex.quote(str(folder))}"
+    command = f"transept train -resume {shell_word(str(folder))}"
     log.info(
         f"Saved at step {progress.step}. To go on: {command}" if trainer.signal else f"Finished: {trainer.finished}."
     )

@@ -14,6 +14,7 @@ from transept.core.nn.step_hooks import StepAware
 from transept.core.optim.loss_scale import LossScale
 from transept.core.optim.optimizers import Optimizers
 from transept.core.runtime.log import log
+from transept.core.runtime.memory import is_out_of_memory
 from transept.core.runtime.ranks import share_of
 from transept.core.training.all_reduce import GradientReducer
 from transept.core.training.cuda_graphs import CudaGraphs, Step, StepInputs, StepOutputs
@@ -101,8 +102,8 @@ class Stepper:
                 loss, memory = self._accumulate(batch, [layer[index] for layer in shares], inputs.tokens, last)
                 losses.append(loss)
                 memories.append(memory)
-        except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError):
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
                 raise
             self._split_further(len(inputs.batches))
             return None

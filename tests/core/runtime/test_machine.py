@@ -12,7 +12,7 @@ import torch
 from helpers import CPU
 
 from transept import mt
-from transept.core.errors import UserError
+from transept.core.errors import TrainingFailed, UserError
 from transept.core.runtime import cgroups, machine
 from transept.core.runtime.memory import is_out_of_memory, out_of_memory_says
 
@@ -122,11 +122,19 @@ def test_a_model_too_large_to_open_is_not_called_damaged(where, train_copy, monk
         mt.Translator.load(folder)
 
 
+@pytest.mark.parametrize("method", ["forward", "validate"])
+def test_training_out_of_memory_on_a_cpu_names_the_split(method, monkeypatch, train_copy):
+    monkeypatch.setattr(f"transept.mt.task.TranslationTask.{method}", allocate_too_much)
+    with pytest.raises((UserError, TrainingFailed), match="-batchSplit"):
+        train_copy()
+
+
 def test_ranges_and_comparisons_need_neither_nvtx_nor_unix():
     code = """
 import signal, sys
 sys.modules["nvtx"] = None
 del signal.SIGKILL
+import transept.core.training.setup
 from transept.profiling.compare import run_variant
 from transept.profiling.ranges import span
 with span("Step"):

@@ -26,6 +26,15 @@ def test_only_a_run_that_never_saved_may_start_again():
             refuse_restart(Path())
 
 
+def test_resuming_without_the_last_checkpoint_leaves_the_best_alone(train_copy):
+    folder = train_copy(out_dir="run").folder
+    (folder / "last.chkpt").unlink()
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(UserError, match="-initFrom run/best.chkpt"):
+        train_copy(resume="run")
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
 def test_metrics_cut_in_mid_line_lose_only_that_line(train_copy):
     file = train_copy(out_dir="run", log_every=1, max_steps=3).folder / "metrics.jsonl"
     whole = metrics("run")

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,11 @@ from common import in_turns, parser, table, transept
 from transept import mt
 from transept.core.checkpoint.format import Checkpoint
 from transept.core.data.config import DataConfig
-from transept.core.data.tokenizers import BLANK, BOS, EOS
+from transept.core.data.tokenizers import BLANK, EOS
 from transept.core.runtime.machine import tune_process
 from transept.mt.data.corpus import open_corpus
-from transept.mt.decoding.search import Constraints, greedy
+from transept.mt.decoding.constraints import Constraints
+from transept.mt.decoding.search import greedy
 
 Batches = list[list[list[int]]]
 
@@ -45,17 +47,15 @@ def their_translator(folder: Path, mode: str) -> tuple[Any, list[str]]:
 
 def ours(folder: Path, mode: str, batches: Batches) -> None:
     translator = our_translator(folder, mode)
-    silent = torch.zeros(len(translator.target_tokenizer), dtype=torch.bool)
+    batched = translator.batched
+    vocabulary = replace(batched.vocabulary, banned=torch.cat([batched.vocabulary.banned, torch.tensor([EOS])]))
     for batch in batches:
         length = len(batch[-1])
         source = torch.tensor([[*tokens, EOS] + [BLANK] * (length - len(tokens)) for tokens in batch])
-        constraints = Constraints(
-            torch.full((len(batch),), length), source[:, :0], silent, torch.tensor([BLANK, BOS, EOS]), BOS, EOS
-        )
+        limits = torch.full((len(batch),), length)
+        constraints = Constraints(vocabulary, limits, source[:, :0], copies=limits)
         with torch.inference_mode():
-            assert {len(outputs) for outputs in greedy(translator.engine, source, source != BLANK, constraints)} == {
-                length
-            }
+            assert set(map(len, greedy(batched.engine, source, source != BLANK, constraints))) == {length}
 
 
 def theirs(folder: Path, mode: str, batches: Batches) -> None:

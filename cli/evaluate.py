@@ -3,21 +3,21 @@
 import argparse
 from typing import Any
 
-from transept.cli.flags import Parser, add_inference, add_search, inference_options, search_options
+from transept.cli.flags import Parser, inference_options
 from transept.cli.held_out import add_data, held_out
+from transept.cli.search_flags import SEARCH, add_translation, chosen_model, search_options
 from transept.core.errors import UserError
 from transept.core.runtime.files import to_json
 from transept.core.settings.loading import LENGTHS
 from transept.core.settings.options import flag
 
-_ONLY = {"mt": ("beam", "length_penalty", "lowercase"), "lm": (*LENGTHS, "max_batches")}
+_ONLY = {"mt": (*SEARCH, "lowercase"), "lm": (*LENGTHS, "max_batches")}
 
 
 def parser() -> Parser:
-    flags = Parser("evaluate", __doc__, "-trainedModel M [-source F -reference F | -datapath P -split S] [flags]")
-    add_inference(flags)
+    flags = Parser("evaluate", __doc__, "[-trainedModel M] [-source F -reference F | -datapath P -split S] [flags]")
+    add_translation(flags)
     add_data(flags)
-    add_search(flags)
     flags.switch("lowercase", "score without regard to case")
     flags.switch("json", "print one JSON object")
     group = flags.add_argument_group("Language models (default: as in validation)")
@@ -34,6 +34,7 @@ def run(arguments: list[str]) -> None:
     from transept.core.runtime.machine import tune_process
 
     tune_process()
+    args.trained_model = chosen_model(args)
     settings = Checkpoint.load(args.trained_model).settings
     other = "lm" if settings.task == "mt" else "mt"
     if idle := [name for name in _ONLY[other] if getattr(args, name, None) not in (None, False)]:
@@ -49,6 +50,8 @@ def run(arguments: list[str]) -> None:
                 f"{name}: BLEU {r['bleu']:.2f}  chrF {r['chrf']:.2f}  {r['sentencesPerSecond']:.0f} sentences/s  "
                 f"({r['mode']})\n  {r['signature']}"
             )
+            if kinds := [kind for kind in ("placeholders", "numbers", "terms") if r.get(kind)]:
+                print("  kept: " + ", ".join(f"{r[kind + 'Kept']:.1%} of {r[kind]:,} {kind}" for kind in kinds))
         else:
             print(
                 f"{name}: loss {r['loss']:.4f}  bpc {r['bpc']:.4f}  perplexity {r['perplexity']:.2f}  "
@@ -60,10 +63,10 @@ def _translation(args: argparse.Namespace, splits: dict[str, Any]) -> dict[str, 
     from transept.mt import Translator, evaluate
 
     translator = Translator.load(args.trained_model, **inference_options(args))
-    return {
-        name: evaluate(translator, pairs, lowercase=args.lowercase, **search_options(args))
-        for name, pairs in splits.items()
-    }
+    search = search_options(args)
+    if args.glossary is not None:
+        search["glossary"] = translator.glossary(args.glossary, getattr(args, "encoding", "utf-8"))
+    return {name: evaluate(translator, pairs, lowercase=args.lowercase, **search) for name, pairs in splits.items()}
 
 
 def _language(args: argparse.Namespace, splits: dict[str, Any]) -> dict[str, Any]:

@@ -105,12 +105,14 @@ def as_flags(values: dict[str, Any]) -> list[str]:
     return words
 
 
-def add_model(parser: Parser) -> None:
-    parser.flag("trained_model", "a checkpoint, or a run's folder for its best one", required=True)
+def add_model(parser: Parser, default: str = "") -> None:
+    """`default` describes the model that the command takes if none is named. Without one, the flag is required."""
+    help = "a checkpoint, or a run's folder for its best one" + (f" (default: {default})" if default else "")
+    parser.flag("trained_model", help, required=not default)
 
 
-def add_inference(parser: Parser) -> None:
-    add_model(parser)
+def add_inference(parser: Parser, default_model: str = "") -> None:
+    add_model(parser, default_model)
     modes = ("full", "half", "int8", "custom")
     parser.flag("mode", "the arithmetic (default: as the model was trained or stored)", choices=modes)
     parser.flag("weight_bits", "width of weights, for -mode custom", type=int)
@@ -124,16 +126,3 @@ def add_device(parser: Parser) -> None:
 
 def inference_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in ("mode", "weight_bits", "activation_bits")} | {"device": args.devices}
-
-
-def add_search(parser: Parser) -> None:
-    parser.flag("beam", "hypotheses kept; 1, the default, is greedy", type=int)
-    parser.flag("length_penalty", "beam scores are divided by length to this power (default: 1)", type=float)
-    parser.flag("batch_size", "tokens a batch (default: suits the device)", type=int)
-
-
-def search_options(args: argparse.Namespace) -> dict[str, Any]:
-    if args.length_penalty is not None and (args.beam or 1) == 1 and not getattr(args, "n_best", None):
-        raise UserError("-lengthPenalty has no effect on greedy decoding. Add -beam.")
-    options = {name: getattr(args, name) for name in ("beam", "length_penalty", "batch_size")}
-    return {name: value for name, value in options.items() if value is not None}

@@ -1,24 +1,30 @@
-"""Translate text: one line out for each line in."""
+"""Translate text, one line out for each line in; or a document, which keeps its markup."""
 
+import argparse
 import itertools
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transept.cli.flags import Parser, add_inference, add_search, inference_options, search_options
+from transept.cli.flags import Parser, inference_options
+from transept.cli.search_flags import add_translation, chosen_model, search_options
 from transept.cli.streams import input_groups, output_writer, refuse_overwrite
-from transept.core.data.text import read_lines
+from transept.core.data.text import plain_name, read_bytes, read_lines
 from transept.core.errors import UserError
 from transept.core.runtime.log import log, progress
+from transept.core.settings.options import flag
+
+_FORMATS = ("text", "html", "markdown", "po", "xliff", "srt", "vtt")  # importing their package would import torch
 
 
 def parser() -> Parser:
-    flags = Parser("translate", __doc__, "-trainedModel M [flags]")
-    add_inference(flags)
+    flags = Parser("translate", __doc__, "[-trainedModel M] [flags]")
     flags.flag("input", "source text (default: standard input)")
     flags.flag("output", "where the translations go (default: standard output)")
+    flags.flag("format", "of the input (default: as its suffix says, else text)", choices=_FORMATS)
     flags.flag("encoding", "encoding of input that does not announce its own", default="utf-8", metavar="NAME")
-    add_search(flags)
+    add_translation(flags)
     flags.flag("n_best", "write this many hypotheses a line instead, as: line number, score, text", type=int)
     flags.flag("prefixes", "a file with the start of each line's translation")
     flags.flag("score", "score this file's translations instead, as: log-probability, tokens")
@@ -28,18 +34,57 @@ def parser() -> Parser:
 def run(arguments: list[str]) -> None:
     args = parser().read(arguments)
     search = search_options(args)
-    if args.score and (args.n_best or args.prefixes or search.keys() - {"batch_size"}):
-        raise UserError("-score does no search. Leave out -beam, -lengthPenalty, -nBest and -prefixes.")
+    of_lines = [name for name in ("n_best", "prefixes", "score") if getattr(args, name) is not None]
+    if args.score and (
+        idle := [name for name in (*search, *of_lines) if name not in ("batch_size", "sentences", "score")]
+    ):
+        raise UserError(f"-score does no search. Leave out {', '.join(map(flag, idle))}.")
+    if args.n_best is not None and search.keys() & {"temperature", "top_k"}:
+        raise UserError(
+            "-nBest lists the best of a beam search, and does not sample. Leave out -temperature and -topK."
+        )
 
     from transept.core.checkpoint.format import checkpoint_path
     from transept.core.runtime.machine import tune_process
-    from transept.mt.decoding.translator import LineError, Translator
+    from transept.mt.decoding.translator import Translator
+    from transept.mt.documents.formats import format_of
 
-    refuse_overwrite(args.output, args.input, args.prefixes, args.score, checkpoint_path(args.trained_model))
+    format = args.format or format_of(plain_name(Path(args.input or "")))
+    if format != "text" and of_lines:
+        raise UserError(
+            f"{flag(of_lines[0])} works on lines, and the input is {format}. Leave it out, or give -format text."
+        )
+    model = chosen_model(args)
+    refuse_overwrite(args.output, args.input, args.prefixes, args.score, args.glossary, checkpoint_path(model))
     tune_process()
-    translator = Translator.load(args.trained_model, **inference_options(args))
+    translator = Translator.load(model, **inference_options(args))
     if translator.description != "fp32":
         log.info(f"Running as {translator.description}.")
+    if args.glossary is not None:
+        search["glossary"] = translator.glossary(args.glossary, args.encoding)
+    if format == "text":
+        _translate_lines(translator, args, search)
+    else:
+        name, content = _read_document(args.input)
+        with output_writer(args.output) as write:
+            write(translator.translate_document(content, format, name=name, encoding=args.encoding, **search))
+
+
+def _read_document(path: str | None) -> tuple[str, bytes]:
+    """Its name and its content. Reading stops just past the limit on its size, which is then reported."""
+    from transept.mt.documents.formats import MAX_DOCUMENT_BYTES
+
+    if path is None or path == "-":
+        return "standard input", sys.stdin.buffer.read(MAX_DOCUMENT_BYTES + 1)
+    content = bytearray()
+    for block in read_bytes(Path(path)):
+        content += block
+        if len(content) > MAX_DOCUMENT_BYTES:
+            break
+    return path, bytes(content)
+
+
+def _translate_lines(translator: Any, args: argparse.Namespace, search: dict[str, Any]) -> None:
     beside = args.score or args.prefixes
     partners = read_lines(Path(beside), args.encoding) if beside else iter(())
     done = 0
@@ -48,10 +93,8 @@ def run(arguments: list[str]) -> None:
             given = list(itertools.islice(partners, len(lines))) if beside else None
             if given is not None and len(given) < len(lines):
                 raise UserError(f"{beside} ends at line {done + len(given)}, before the input does.")
-            try:
-                write("".join(f"{answer}\n" for answer in _answers(translator, args, search, lines, given, done)))
-            except LineError as error:
-                raise LineError(done + error.number, error.fault) from None
+            answers = _answers(translator, args, search | {"first_line": done + 1}, lines, given)
+            write("".join(f"{answer}\n" for answer in answers))
             done += len(lines)
             bar.update(len(lines))
         if any(line.strip() for line in partners):
@@ -59,12 +102,13 @@ def run(arguments: list[str]) -> None:
 
 
 def _answers(
-    translator: Any, args: Any, search: dict[str, Any], lines: list[str], given: list[str] | None, done: int
+    translator: Any, args: argparse.Namespace, options: dict[str, Any], lines: list[str], given: list[str] | None
 ) -> Iterator[str]:
     if args.score:
-        yield from (f"{score:.4f}\t{tokens}" for score, tokens in translator.score(lines, given, **search))
+        yield from (f"{score:.4f}\t{tokens}" for score, tokens in translator.score(lines, given, **options))
     elif args.n_best is not None:
-        for number, found in enumerate(translator.n_best(lines, args.n_best, prefixes=given, **search), done + 1):
+        lists = translator.n_best(lines, args.n_best, prefixes=given, **options)
+        for number, found in enumerate(lists, options["first_line"]):
             yield from (f"{number}\t{hypothesis.score:.4f}\t{hypothesis.text}" for hypothesis in found)
     else:
-        yield from translator.translate(lines, prefixes=given, **search)
+        yield from translator.translate(lines, prefixes=given, **options)

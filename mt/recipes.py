@@ -1,13 +1,25 @@
-"""`-modelType auto`: a shape, a vocabulary and a Noam schedule that suit the corpus and the device."""
+"""The settings that a new run chooses for itself, to suit the corpus and the device."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from transept.core.data.cache import cached_value, digest
+from transept.core.data.tokenizers import Tokenizer
+from transept.core.errors import UserError
 from transept.core.runtime.log import log
 from transept.core.settings import Settings
 from transept.core.settings.defaults import MODEL_TYPES, with_recipe
+from transept.mt.data.corpus import Split
+from transept.mt.data.tokenized import Tokenized
+from transept.mt.decoding.constraints import EXTRA_TOKENS
+from transept.mt.documents.markers import marker_tokens
+from transept.mt.documents.numbers import find_numbers, shared_numbers
+from transept.mt.documents.spans import has_letter
 
 
 class _Tier(NamedTuple):
@@ -37,9 +49,11 @@ _GPU = (
 )
 _SAMPLE = _Tier(math.inf, 64_000, 2, 1, 128, 4, 256, 0.0, 1024, 100, 0.5)
 _VOCABULARIES = ((10_000, 2000), (100_000, 4000), (1_000_000, 16_000), (math.inf, 32_000))
+AUGMENTED_SHARE = 0.1
 
 
 def with_model_type(settings: Settings, pairs: int, device: torch.device, sample: bool) -> Settings:
+    """For `-modelType auto`: a shape, a vocabulary and a Noam schedule."""
     auto = settings.model_type == "auto"
     recipe = _auto(pairs, device, sample) if auto else dict(MODEL_TYPES[settings.model_type])
     if auto and settings.schedule != "noam":
@@ -74,3 +88,35 @@ def _auto(pairs: int, device: torch.device, sample: bool) -> dict[str, Any]:
     del recipe["most_pairs"]
     epochs = max(2, min(60, round(recipe.pop("pairs_to_see") / max(1, pairs))))
     return recipe | {"epochs": epochs, "cooldown": 0.4}
+
+
+def with_augmentation(settings: Settings, tokenizers: Sequence[Tokenizer]) -> Settings:
+    """Augmentation is on in a new run whose vocabulary can spell the markers. A resumed run stays as it began."""
+    possible = all(map(marker_tokens, tokenizers))
+    if settings.augment and not possible:
+        raise UserError(
+            f"-augment needs byte tokens for control characters, and -tokenizer {settings.tokenizer} has none. "
+            "Give -augment 0, or use -tokenizer subword."
+        )
+    return settings.with_defaults(augment=AUGMENTED_SHARE) if possible and not settings.resume else settings
+
+
+def with_corpus_habits(settings: Settings, train: Split, tokenized: Tokenized) -> Settings:
+    """Learn from the corpus how long a translation may be, and whether numbers are copied into it."""
+    if settings.resume:
+        return settings
+    every = slice(None, None, 1 + len(tokenized) // 1_000_000)
+    ratios = (tokenized.target.lengths[every] - EXTRA_TOKENS) / tokenized.source.lengths[every]
+    ratio = math.ceil(10 * float(np.quantile(ratios, 0.999))) / 10
+    copies = cached_value(digest("copies numbers", train.key), lambda: _copies_numbers(train))
+    return settings.with_defaults(
+        max_output_ratio=min(max(ratio, Settings.max_output_ratio), 1000), keep_numbers=copies
+    )
+
+
+def _copies_numbers(train: Split) -> bool:
+    """False for a corpus that spells its numbers out, or in which numbers are the very thing to translate."""
+    pairs = list(itertools.islice(train.read(), 20_000))
+    numbers = sum(len(find_numbers(source)) for source, _ in pairs)
+    copied = sum(shared_numbers(source, target) for source, target in pairs)
+    return 2 * sum(has_letter(source) for source, _ in pairs) > len(pairs) and (numbers < 20 or 4 * copied > numbers)

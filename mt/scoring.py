@@ -9,6 +9,7 @@ from transept.core.data.languages import parse_language
 from transept.core.errors import UserError
 from transept.mt.data.pairs import clean_text
 from transept.mt.decoding.translator import Translator
+from transept.mt.documents.kept import kept_shares
 
 
 def bleu_metric(language: str, lowercase: bool = False) -> Any:
@@ -37,8 +38,11 @@ def evaluate(
     if not pairs:
         raise UserError("There are no sentences to evaluate on.")
     references = [[clean_text(reference, f"Reference {n}") for n, (_, reference) in enumerate(pairs, 1)]]
+    sources = [source for source, _ in pairs]
+    terms = search.pop("glossary", None)
+    glossary = None if terms is None else translator.glossary(terms)
     start = time.perf_counter()
-    hypotheses = _nfc(translator.translate([source for source, _ in pairs], **search))
+    hypotheses = _nfc(translator.translate(sources, glossary=glossary, **search))
     seconds = time.perf_counter() - start
     bleu, chrf = bleu_metric(translator.settings.target_lang, lowercase), CHRF(lowercase=lowercase)
     return {
@@ -49,6 +53,7 @@ def evaluate(
         "sentences": len(pairs),
         "sentencesPerSecond": len(pairs) / seconds,
         "mode": translator.description,
+        **kept_shares(_nfc(sources), references[0], hypotheses, glossary),
     }
 
 

@@ -17,13 +17,14 @@ from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
 from transept.core.training.task import Batch, Memory, Task
 from transept.core.transformer.config import ModelConfig
+from transept.mt.data.augment import augmented
 from transept.mt.data.batching import BatchPlan, PackedStream, PaddedStream, collate
-from transept.mt.data.corpus import Corpus, in_memory, no_split, open_corpus
+from transept.mt.data.corpus import Corpus, describe, in_memory, no_split, open_corpus
 from transept.mt.data.pairs import Pair
 from transept.mt.data.tokenized import corpus_tokenizers, tokenize
-from transept.mt.decoding.translator import Translator
+from transept.mt.decoding.translator import TextConfig, Translator
 from transept.mt.model import Transformer, build_model
-from transept.mt.recipes import with_model_type
+from transept.mt.recipes import with_augmentation, with_corpus_habits, with_model_type
 from transept.mt.scoring import corpus_bleu
 
 VALID_BATCH_TOKENS = 4096
@@ -52,17 +53,20 @@ class TranslationTask(Task):
             settings = replace(settings, datapath=IN_PYTHON, dataset="")
             valid = None if valid_pairs is None else in_memory(valid_pairs, "valid")
             corpus = Corpus("pairs given in Python", in_memory(pairs, "train"), valid).with_held_out(settings.seed)
+            assert corpus.train
+            describe(corpus.train, data)
         if path and not settings.dataset:
             settings = replace(settings, datapath=str(path.resolve()))
             if not corpus.train:
                 raise no_split(path, "train", data)
         assert corpus.train and corpus.valid
         self.ranks, self.label = ranks, corpus.label
-        self.settings = s = with_model_type(settings, corpus.train.count, ranks.device, sample)
+        s = with_model_type(settings, corpus.train.count, ranks.device, sample)
         self.tokenizers = tokenizers or corpus_tokenizers(corpus.train, s.select(DataConfig))
-        self.train, self.valid = (
-            tokenize(split, self.tokenizers, s.max_length) for split in (corpus.train, corpus.valid)
-        )
+        s = with_augmentation(s, self.tokenizers)
+        train = augmented(corpus.train, self.tokenizers, s.select(DataConfig), s.augment)
+        self.train, self.valid = (tokenize(split, self.tokenizers, s.max_length) for split in (train, corpus.valid))
+        self.settings = s = with_corpus_habits(s, corpus.train, self.train)
         self.fingerprint = digest(self.train.key, self.valid.key)
         texts, skipped = corpus.valid, set(self.valid.skipped.tolist())
         listed = cached_value(digest("texts", texts.key), lambda: list(texts.read()))
@@ -108,5 +112,7 @@ class TranslationTask(Task):
 
     def _translated(self, model: Transformer, pairs: list[Pair]) -> list[Pair]:
         """Each pair's greedy translation, with its reference."""
-        translator = Translator(model, self.tokenizers, self.settings.select(DataConfig))
+        s = self.settings
+        translator = Translator(model, self.tokenizers, s.select(DataConfig), text=s.select(TextConfig))
+        translator.warns = False  # a model that is still learning meets the length limit all the time
         return list(zip(translator.translate([source for source, _ in pairs]), (target for _, target in pairs)))

@@ -64,7 +64,10 @@ class SubwordTokenizer(Tokenizer):
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         escaped = [line.replace(_SPACE_MARK, _STAND_IN) for line in lines]
-        encoded = self._processor.encode(escaped, num_threads=min(os.cpu_count() or 1, 1 + len(lines) // 256))
+        if len(lines) < 256:  # given a list, SentencePiece starts a thread, which costs more than a few lines do
+            encoded = [self._processor.encode(line) for line in escaped]
+        else:
+            encoded = self._processor.encode(escaped, num_threads=min(os.cpu_count() or 1, 1 + len(lines) // 256))
         return [[self._our_ids.get(i, UNK) for i in row] for row in encoded] if self._renumbered else encoded
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -6,9 +6,8 @@ from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Self, TypeVar
 
 from transept.core.errors import UserError
-from transept.core.settings import data, model, training
+from transept.core.settings import data, model, real_text, training
 from transept.core.settings.options import camel, checked, flag, show
-
 
 T = TypeVar("T")
 
@@ -16,6 +15,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Settings(
     data.DataSettings,
+    real_text.RealTextSettings,
     model.ModelSettings,
     training.OptimizerSettings,
     training.PrecisionSettings,

@@ -1,42 +1,35 @@
 """Text in, translations out."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from transept.core.attention.kernels import without_cudnn_attention
 from transept.core.checkpoint.format import Checkpoint
 from transept.core.checkpoint.inference import load_model
 from transept.core.data.config import DataConfig
+from transept.core.data.languages import parse_language
 from transept.core.data.tokenizers import Tokenizer
-from transept.core.data.words import split_sentences
 from transept.core.errors import UserError
-from transept.core.runtime.machine import out_of_memory_says
-from transept.mt.data.pairs import clean_text
-from transept.mt.decoding.engine import EagerDecoder, Engine
-from transept.mt.decoding.search import Constraints, beam_search, greedy
+from transept.core.runtime.log import log
+from transept.core.settings.real_text import RealTextSettings
+from transept.mt.decoding.alignment import place_spans
+from transept.mt.decoding.batched import BatchedModel, Request
+from transept.mt.decoding.lines import LineError, checked_lines, margins
+from transept.mt.decoding.options import SearchOptions
+from transept.mt.documents.alphabet import Alphabet
+from transept.mt.documents.glossary import Glossary
+from transept.mt.documents.markers import plain_spaces
+from transept.mt.documents.placement import Draft
+from transept.mt.documents.prefixes import with_prefix
+from transept.mt.documents.restore import copy, restore
+from transept.mt.documents.segments import Segment, Segmenter
+from transept.mt.documents.sentences import joiner, split_sentences
+from transept.mt.documents.spans import Kind, protected_spans
 from transept.mt.model import Transformer, build_model
 
-MAX_LINE_CHARACTERS = 200_000
-# Sources are padded to a multiple of this, whatever their neighbours: the same shapes give the same rounding.
-PAD_TO = 4
-
-
-class LineError(UserError):
-    """A fault of one line. A caller that passes its lines in groups can renumber it."""
-
-    def __init__(self, number: int, fault: str) -> None:
-        super().__init__(number, fault)
-        self.number, self.fault = number, fault
-
-    def __str__(self) -> str:
-        return f"Line {self.number} {self.fault}"
+Terms = Glossary | Mapping[str, str] | Iterable[tuple[str, str]] | str | Path
 
 
 @dataclass(frozen=True)
@@ -46,22 +39,36 @@ class Hypothesis:
 
 
 @dataclass(frozen=True)
-class _Segment:
-    """A line, or a part of one that is too long for the model."""
+class TextConfig(RealTextSettings):
+    """What a model's training says of how to give it text. The defaults suit a model that was taught no markers."""
 
-    line: int
-    tokens: list[int]
-    prefix: list[int]  # the target so far; all of it, when it is to be scored
+    init_from: str = ""
+
+
+@dataclass(frozen=True)
+class _Job:
+    search: SearchOptions
+    split: bool
+    glossary: Glossary | None
+    first_line: int
+    document: str = ""  # its name, if the lines are a document's segments
 
 
 class Translator:
     def __init__(
-        self, model: Transformer, tokenizers: list[Tokenizer], settings: DataConfig, description: str = "fp32"
+        self,
+        model: Transformer,
+        tokenizers: list[Tokenizer],
+        settings: DataConfig,
+        description: str = "fp32",
+        text: TextConfig | None = None,
     ) -> None:
-        self.model, self.settings, self.description = model, settings, description
-        self.engine: Engine = partial(EagerDecoder, model)
+        self.model, self.settings, self.description, self.text = model, settings, description, text or TextConfig()
         self.source_tokenizer, self.target_tokenizer = tokenizers
-        self.device = next(model.parameters()).device
+        self.batched = BatchedModel(model, tokenizers, settings.max_length)
+        self.device = self.batched.device
+        self.languages = parse_language(settings.source_lang), parse_language(settings.target_lang)
+        self.warns = True  # of translations that meet the length limit
 
     @classmethod
     def load(
@@ -76,7 +83,14 @@ class Translator:
         """Open a checkpoint or a run's folder. `mode` is full, half, int8 or custom; by default, as trained."""
         checkpoint = Checkpoint.load(path, "mt")
         model, description = load_model(checkpoint, build_model, mode, device, weight_bits, activation_bits)
-        return cls(model, checkpoint.tokenizers, checkpoint.settings.select(DataConfig), description)
+        s = checkpoint.settings
+        return cls(model, checkpoint.tokenizers, s.select(DataConfig), description, s.select(TextConfig))
+
+    def glossary(self, terms: Terms, encoding: str = "utf-8") -> Glossary:
+        """A table's path, a mapping or pairs, made ready for any number of calls."""
+        if isinstance(terms, str | Path):
+            return Glossary.read(terms, self.settings.source_lang, self.settings.target_lang, encoding)
+        return terms if isinstance(terms, Glossary) else Glossary(terms)
 
     def translate(
         self,
@@ -86,12 +100,22 @@ class Translator:
         length_penalty: float = 1.0,
         batch_size: int = 0,
         prefixes: Sequence[str] | None = None,
+        sentences: str = "split",
+        glossary: Terms | None = None,
+        max_output_ratio: float | None = None,
+        temperature: float | None = None,
+        top_k: int = 0,
+        seed: int = 1,
+        first_line: int = 1,
     ) -> list[str]:
         """One translation for each line, starting with its prefix if there are `prefixes`.
 
-        `batch_size` is in source tokens; 0 suits the device.
+        `batch_size` is in source tokens; 0 suits the device. A `temperature` or a `top_k` asks for sampling. For an
+        input that is passed in parts, `first_line` numbers the lines, both in messages and for their samples.
         """
-        return [best.text for best, *_ in self._search(lines, beam, length_penalty, batch_size, prefixes, scored=False)]
+        search = {"beam": beam, "length_penalty": length_penalty, "batch_size": batch_size, "seed": seed}
+        job = self._job(sentences, glossary, max_output_ratio, temperature, top_k, first_line, **search)
+        return [best.text for best, *_ in self._hypotheses(lines, prefixes, job, 1)]
 
     def n_best(
         self,
@@ -102,135 +126,183 @@ class Translator:
         length_penalty: float = 1.0,
         batch_size: int = 0,
         prefixes: Sequence[str] | None = None,
+        sentences: str = "split",
+        glossary: Terms | None = None,
+        max_output_ratio: float | None = None,
+        first_line: int = 1,
     ) -> list[list[Hypothesis]]:
-        """Up to `n` hypotheses for each line, best first, from a beam of at least `n`."""
+        """Up to `n` hypotheses for each line, best first, from a beam of at least `n`.
+
+        A line's k-th hypothesis joins the k-th of each of its sentences, and has the mean of their scores.
+        """
         if n < 1:
             raise UserError(f"-nBest takes 1 or more, not {n}.")
-        return [
-            found[:n] for found in self._search(lines, max(n, beam), length_penalty, batch_size, prefixes, scored=True)
-        ]
+        search = {"beam": max(n, beam), "length_penalty": length_penalty, "batch_size": batch_size, "scored": True}
+        job = self._job(sentences, glossary, max_output_ratio, None, 0, first_line, **search)
+        return self._hypotheses(lines, prefixes, job, n)
 
-    @torch.inference_mode()
-    def score(self, sources: Iterable[str], targets: Iterable[str], *, batch_size: int = 0) -> list[tuple[float, int]]:
-        """For each given translation: its log-probability, and its number of tokens with the end marker."""
-        lefts, rights = (self.source_tokenizer.encode(_lines(sources)), self.target_tokenizer.encode(_lines(targets)))
+    def translate_document(
+        self, content: bytes, format: str, *, name: str = "The document", encoding: str = "utf-8", **options: Any
+    ) -> bytes:
+        """A file's content with its text translated, and all else as it was.
+
+        `format` is text, html, markdown, po, xliff, srt or vtt. `options` are those of `translate`, but for `prefixes`.
+        """
+        from transept.mt.documents.formats import translate_document
+
+        if not isinstance(content, bytes):
+            raise UserError("Pass a document as bytes, which Path.read_bytes gives: it may name its own encoding.")
+        job = replace(self._job(**options), document=name)
+
+        def translate(segments: list[str]) -> list[str]:
+            try:
+                return [best.text for best, *_ in self._hypotheses(segments, None, job, 1)]
+            except LineError as error:
+                raise UserError(f"{name}: the text {segments[error.number - 1][:40]!r} {error.fault}") from None
+
+        languages = {"source_lang": self.settings.source_lang, "target_lang": self.settings.target_lang}
+        return translate_document(content, format, translate, name=name, encoding=encoding, **languages)
+
+    def score(
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str],
+        *,
+        batch_size: int = 0,
+        sentences: str = "split",
+        first_line: int = 1,
+    ) -> list[tuple[float, int]]:
+        """For each given translation: its log-probability, and its number of tokens with the end marker.
+
+        Where a source and its translation have equally many sentences, those are scored in pairs and added up.
+        """
+        job = self._job(sentences, batch_size=batch_size)
+        lefts, rights = ([line.strip() for line in checked_lines(side, first_line)] for side in (sources, targets))
         if len(lefts) != len(rights):
             raise UserError(f"There are {len(lefts)} sources but {len(rights)} translations to score.")
-        for number, pair in enumerate(zip(lefts, rights), 1):
-            if max(map(len, pair)) > self.settings.max_length:
-                raise LineError(number, f"is over the model's {self.settings.max_length} tokens. Split it to score it.")
+        lines: list[int] = []
+        texts: list[tuple[str, ...]] = []
+        for line, pair in enumerate(zip(map(plain_spaces, lefts), rights)):
+            parts = [
+                [text[start:end] for start, end in split_sentences(text, protected_spans(text), language)]
+                for text, language in zip(pair, self.languages)
+            ]
+            own = list(zip(*parts)) if job.split and len(parts[0]) == len(parts[1]) else [pair]
+            lines += [line] * len(own)
+            texts += own
+        source_tokens = self.source_tokenizer.encode([source for source, _ in texts])
+        target_tokens = self.target_tokenizer.encode([target for _, target in texts])
+        for line, *tokens in zip(lines, source_tokens, target_tokens):
+            if max(map(len, tokens)) > self.settings.max_length:
+                fault = f"is over the model's {self.settings.max_length} tokens. Split it to score it."
+                raise LineError(first_line + line, fault)
         scores = [(0.0, 0)] * len(lefts)
-        for group, source, source_mask in self._batches(
-            [_Segment(i, *pair) for i, pair in enumerate(zip(lefts, rights))], batch_size, 1
-        ):
-            tokenizer = self.target_tokenizer
-            target = self._padded([[tokenizer.bos_id, *segment.prefix, tokenizer.eos_id] for segment in group])
-            real, inputs = target[:, 1:] >= 0, target[:, :-1].clamp(min=0)
-            with without_cudnn_attention():
-                losses, _ = self.model.output.score(self.model(source, source_mask, inputs)[real], target[:, 1:][real])
-            for segment, own in zip(group, losses.split(real.sum(1).tolist())):
-                scores[segment.line] = (-float(own.sum()), len(own))
+        for line, log_probs in zip(lines, self.batched.log_probs(source_tokens, target_tokens, batch_size)):
+            scores[line] = scores[line][0] + sum(log_probs), scores[line][1] + len(log_probs)
         return scores
 
-    @torch.inference_mode()
-    def _search(
+    @cached_property
+    def segmenter(self) -> Segmenter:
+        tokenizer, language, text = self.source_tokenizer, self.languages[0], self.text
+        alphabet = Alphabet(tokenizer, language, self.settings.tokenizer == "subword" and not text.init_from)
+        return Segmenter(tokenizer, alphabet, language, self.settings.max_length, text.augment > 0, text.keep_numbers)
+
+    def _job(
         self,
-        lines: Iterable[str],
-        beam: int,
-        penalty: float,
-        batch_size: int,
-        prefixes: Sequence[str] | None,
-        scored: bool,
+        sentences: str = "split",
+        glossary: Terms | None = None,
+        max_output_ratio: float | None = None,
+        temperature: float | None = None,
+        top_k: int = 0,
+        first_line: int = 1,
+        **search: Any,
+    ) -> _Job:
+        if sentences not in ("split", "whole"):
+            raise UserError(f"-sentences is split or whole, not {sentences!r}.")
+        options = SearchOptions(
+            max_output_ratio=self.text.max_output_ratio if max_output_ratio is None else max_output_ratio,
+            temperature=float(top_k > 0) if temperature is None else temperature,
+            top_k=top_k,
+            **search,
+        )
+        return _Job(options, sentences == "split", None if glossary is None else self.glossary(glossary), first_line)
+
+    def _hypotheses(
+        self, lines: Iterable[str], prefixes: Sequence[str] | None, job: _Job, count: int
     ) -> list[list[Hypothesis]]:
-        if not 1 <= beam <= 1000 or not abs(penalty) <= 10:
-            raise UserError(f"-beam is from 1 to 1000 and -lengthPenalty from -10 to 10, not {beam} and {penalty}.")
-        texts = _lines(lines)
-        segments = list(self._segments(texts, [""] * len(texts) if prefixes is None else _lines(prefixes)))
-        found: dict[int, list[tuple[float, list[int]]]] = {}
-        with without_cudnn_attention(), out_of_memory_says("Lower -batchSize or -beam, or use -mode int8."):
-            for group, source, source_mask in self._batches(segments, batch_size, beam):
-                constraints = self._constraints(group)
-                if beam > 1 or scored:
-                    results = beam_search(self.engine, source, source_mask, constraints, beam, penalty)
-                else:
-                    results = [[(0.0, tokens)] for tokens in greedy(self.engine, source, source_mask, constraints)]
-                found |= {id(segment): result for segment, result in zip(group, results)}
-        hypotheses = [[Hypothesis("", 0.0)] for _ in texts]
-        for line, parts in itertools.groupby(segments, lambda segment: segment.line):
-            # A split line's k-th hypothesis joins the k-th of each part.
-            hypotheses[line] = [self._joined(ranked) for ranked in zip(*(found[id(part)] for part in parts))]
+        layouts = [margins(line) for line in checked_lines(lines, job.first_line)]
+        segments = self.segmenter([text for _, text, _ in layouts], job.split, job.glossary)
+        if prefixes is not None:
+            self._add_prefixes(segments, checked_lines(prefixes, job.first_line), job.first_line)
+        translated = self._translate_segments(segments, job, count)
+        return [self._joined(own, translated, left, right) for own, (left, _, right) in zip(segments, layouts)]
+
+    def _add_prefixes(self, lines: list[list[Segment]], prefixes: list[str], first_line: int) -> None:
+        if len(prefixes) != len(lines):
+            raise UserError(f"There are {len(lines)} lines but {len(prefixes)} prefixes.")
+        longest = self.settings.max_length
+        for number, (segments, prefix) in enumerate(zip(lines, prefixes), first_line):
+            if prefix and segments[0].line.text:
+                segments[:] = with_prefix(segments, prefix, self.target_tokenizer, self.languages[1])
+                if len(segments[0].prefix_tokens) >= longest:
+                    raise LineError(number, f"has a prefix that fills the model's {longest} tokens. Shorten it.")
+
+    def _translate_segments(self, lines: list[list[Segment]], job: _Job, count: int) -> dict[Segment, list[Hypothesis]]:
+        """Up to `count` hypotheses for each segment that has something to translate."""
+        requests = {
+            segment: Request(segment.tokens, segment.prefix_tokens, "".join(segment.markers.values()), (number, index))
+            for number, segments in enumerate(lines, job.first_line)
+            for index, segment in enumerate(segments)
+            if segment.tokens
+        }
+        found = dict(zip(requests, self.batched.search(list(requests.values()), job.search)))
+        self._warn_of_limits([(requests[segment], own[0][1]) for segment, own in found.items() if own], job)
+        decode = self.target_tokenizer.decode
+        drafts = [
+            (Draft(segment, decode(tokens)[len(decode(segment.prefix_tokens)) :]), tokens, score)
+            for segment, own in found.items()
+            for score, tokens in own[:count]
+        ]
+        place_spans(
+            self.batched, [(draft, tokens) for draft, tokens, _ in drafts if draft.segment.spans], job.search.batch_size
+        )
+        spaced = self.languages[0].spaced, self.languages[1].spaced
+        hypotheses: dict[Segment, list[Hypothesis]] = {}
+        for draft, _, score in drafts:
+            has_markup = bool(job.document) or any(span.kind is not Kind.TERM for span in draft.segment.line.spans)
+            hypotheses.setdefault(draft.segment, []).append(Hypothesis(restore(draft, spaced, has_markup), score))
         return hypotheses
 
-    def _joined(self, parts: Sequence[tuple[float, list[int]]]) -> Hypothesis:
-        text = " ".join(self.target_tokenizer.decode(tokens).strip() for _, tokens in parts)
-        # Byte tokens can spell a line break, which would put two lines out for one in.
-        return Hypothesis(
-            " ".join(text.replace("\0", "\ufffd").splitlines()), sum(score for score, _ in parts) / len(parts)
-        )
+    def _warn_of_limits(self, best: list[tuple[Request, list[int]]], job: _Job) -> None:
+        ratio = job.search.max_output_ratio
+        cut = [request for request, tokens in best if len(tokens) >= self.batched.limit(request, ratio)]
+        if cut and self.warns:
+            where = f"in {job.document}" if job.document else f"first on line {cut[0].key[0]}"
+            remedy = f"Raise -maxOutputRatio, now {ratio:g}."
+            if self.batched.limit(cut[0], ratio) == self.settings.max_length:
+                remedy = f"The model writes at most {self.settings.max_length} tokens: shorten the sentence."
+            log.warning(f"The length limit cut short {len(cut):,} of {len(best):,} sentences, {where}. {remedy}")
 
-    def _segments(self, texts: list[str], prefixes: list[str]) -> Iterator[_Segment]:
-        if len(prefixes) != len(texts):
-            raise UserError(f"There are {len(texts)} lines but {len(prefixes)} prefixes.")
-        longest = self.settings.max_length
-        encoded = zip(self.source_tokenizer.encode(texts), self.target_tokenizer.encode(prefixes))
-        for line, (tokens, prefix) in enumerate(encoded):
-            if len(prefix) >= longest:
-                raise LineError(line + 1, f"has a prefix that fills the model's {longest} tokens. Shorten it.")
-            sentences = [tokens]
-            if len(tokens) > longest:
-                sentences = self.source_tokenizer.encode(split_sentences(texts[line], self.settings.source_lang))
-            for sentence in sentences:
-                for start in range(0, len(sentence), longest):
-                    yield _Segment(line, sentence[start : start + longest], prefix)
-                    prefix = []
-
-    def _batches(
-        self, segments: list[_Segment], batch_size: int, beam: int
-    ) -> Iterator[tuple[list[_Segment], Tensor, Tensor]]:
-        def width(segment: _Segment) -> int:
-            return min(-(-(len(segment.tokens) + 1) // PAD_TO) * PAD_TO, self.settings.max_length + 1)
-
-        if batch_size < 0:
-            raise UserError(f"-batchSize takes 0 or more, not {batch_size}.")
-        tokens = batch_size or (4096 if self.device.type == "cpu" else 32768)
-        for length, alike in itertools.groupby(sorted(segments, key=lambda segment: len(segment.tokens)), width):
-            group = list(alike)
-            count = -(-len(group) // max(1, tokens // (length * beam)))
-            for part in (group[len(group) * i // count : len(group) * (i + 1) // count] for i in range(count)):
-                source = self._padded([[*segment.tokens, self.source_tokenizer.eos_id] for segment in part], length)
-                yield part, source.where(source >= 0, self.source_tokenizer.pad_id), source >= 0
-
-    def _padded(self, rows: list[list[int]], length: int = 0) -> Tensor:
-        length = length or max(map(len, rows))
-        return torch.tensor([row + [-1] * (length - len(row)) for row in rows], dtype=torch.long, device=self.device)
-
-    def _constraints(self, group: list[_Segment]) -> Constraints:
-        limits = [min(2 * len(s.tokens) + 10 + len(s.prefix), self.settings.max_length) for s in group]
-        tokenizer, prefixes = self.target_tokenizer, self._padded([segment.prefix for segment in group])
-        # A tokenizer that can spell anything never needs its unknown token.
-        banned = [tokenizer.pad_id, tokenizer.bos_id] + [tokenizer.unk_id] * (tokenizer.kind in ("subword", "byte"))
-        limit_tensor, banned_tensor = (torch.tensor(values, device=self.device) for values in (limits, banned))
-        return Constraints(limit_tensor, prefixes, self._silent, banned_tensor, tokenizer.bos_id, tokenizer.eos_id)
-
-    @cached_property
-    def _silent(self) -> Tensor:
-        def may_be_silent(piece: str) -> bool:
-            return piece.startswith("<") or not piece.strip("▁").strip()
-
-        tokenizer = self.target_tokenizer
-        silent = [
-            may_be_silent(piece) and not tokenizer.decode([i]).strip() for i, piece in enumerate(tokenizer.pieces)
-        ]
-        return torch.tensor(silent, device=self.device)
-
-
-def _lines(lines: Iterable[Any]) -> list[str]:
-    if isinstance(lines, str):
-        raise UserError("Pass a list of lines, not one string.")
-    texts = [clean_text(line, f"Line {number}") for number, line in enumerate(lines, 1)]
-    for number, text in enumerate(texts, 1):
-        if len(text) > MAX_LINE_CHARACTERS:
-            raise LineError(
-                number, f"has {len(text):,} characters, and the limit is {MAX_LINE_CHARACTERS:,}. Break it up."
-            )
-    return texts
+    def _joined(
+        self, segments: list[Segment], translated: dict[Segment, list[Hypothesis]], left: str, right: str
+    ) -> list[Hypothesis]:
+        """A line's hypotheses, between its margins. A prefix brings its own indentation, if it has any."""
+        if segments[0].prefix[:1].isspace() or (segments[0].prefix.startswith(left.strip()) and left.strip()):
+            left = ""
+        joined = []
+        for rank in range(min((len(translated[segment]) for segment in segments if segment in translated), default=1)):
+            parts: list[str] = []
+            scores = []
+            for previous, segment in zip([None, *segments], segments):
+                if segment in translated:
+                    text = translated[segment][rank].text
+                    scores.append(translated[segment][rank].score)
+                else:
+                    text = copy(segment)
+                if previous:
+                    parts.append(
+                        joiner(segment.line.text[previous.end : segment.start], parts[-1], text, self.languages[1])
+                    )
+                parts.append(text)
+            joined.append(Hypothesis(left + "".join(parts) + right, sum(scores) / max(1, len(scores))))
+        return joined

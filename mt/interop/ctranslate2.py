@@ -39,7 +39,7 @@ translator = ctranslate2.Translator(str(folder))
 
 
 def translate(tokens):
-    limit = min(2 * len(tokens) + 10, longest)
+    limit = min(int({ratio} * len(tokens)) + 10, longest)
     options = {{"beam_size": 1, "max_decoding_length": limit, "max_input_length": 0, "disable_unk": {no_unk}}}
     pieces = translator.translate_batch([tokens], **options)[0].hypotheses[0]
     return {join}
@@ -207,5 +207,7 @@ def _write_tokenizing(folder: Path, tokenizers: list[Tokenizer], s: Settings) ->
     source, target = (tokenizer.state.get("language") for tokenizer in tokenizers)  # spaCy's codes
     imports, setup, split, join = (part.format(source=source, target=target) for part in _TOKENIZING[kind])
     parts = {"imports": imports, "setup": setup, "split": split, "join": join}
-    example = _EXAMPLE.format(**parts, longest=s.max_length, no_unk=kind in ("subword", "byte"))
+    example = _EXAMPLE.format(
+        **parts, longest=s.max_length, ratio=s.max_output_ratio, no_unk=kind in ("subword", "byte")
+    )
     (folder / "example.py").write_text(example, encoding="utf-8")

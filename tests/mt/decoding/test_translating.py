@@ -45,13 +45,13 @@ def test_greedy_equals_running_the_whole_model_at_each_step(translator):
 
 @pytest.mark.parametrize("penalty", [0.0, 1.0])
 def test_a_beam_wide_enough_for_everything_ranks_as_brute_force_does(penalty):
-    model = untrained("ab", max_length=4)
+    model, source = untrained("ab", max_length=4), "aaab"  # the source repeats itself, so a translation may too
     model.model.output.projection.bias.data[0] = -1e9  # <unk> prints as several characters
     texts = ["".join(letters) for length in range(1, 5) for letters in itertools.product("ab", repeat=length)]
     expected = {
-        text: score / count**penalty for text, (score, count) in zip(texts, model.score(["ab"] * len(texts), texts))
+        text: score / count**penalty for text, (score, count) in zip(texts, model.score([source] * len(texts), texts))
     }
-    (found,) = model.n_best(["ab"], 10, beam=200, length_penalty=penalty)
+    (found,) = model.n_best([source], 10, beam=200, length_penalty=penalty)
     assert [hypothesis.text for hypothesis in found] == sorted(expected, key=expected.get, reverse=True)[:10]
     assert [hypothesis.score for hypothesis in found] == pytest.approx(
         [expected[hypothesis.text] for hypothesis in found], abs=1e-4
@@ -74,10 +74,12 @@ def test_a_model_that_likes_to_stop_still_says_something(beam):
     assert all(model.translate(["a", "b b"], beam=beam))
 
 
-def test_a_model_that_never_stops_is_capped_for_each_sentence():
+def test_a_model_that_never_stops_is_capped_for_each_sentence_with_a_warning(caplog):
     model = untrained()
-    model.model.output.projection.bias.data[4] = 50
-    assert model.translate(["a", "abcabc"]) == ["a" * 12, "a" * 22]
+    model.model.output.projection.bias.data[[0, EOS]] = -50
+    assert [len(text) for text in model.translate(["", "a", "abcabc"])] == [0, 12, 22]
+    assert "cut short 2 of 2 sentences, first on line 2. Raise -maxOutputRatio, now 2." in caplog.text
+    assert [len(text) for text in model.translate(["a", "abcabc"], max_output_ratio=3.5)] == [13, 31]
 
 
 def test_empty_lines_stay_and_a_long_line_is_split_and_joined(translator):

@@ -1,0 +1,48 @@
+"""The flags that `translate` and `evaluate` share: which model, and how it is to translate."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from transept.cli.flags import Parser, add_inference
+from transept.core.errors import UserError
+from transept.core.runtime.log import log
+
+SEARCH = ("beam", "length_penalty", "sentences", "glossary", "max_output_ratio", "temperature", "top_k", "seed")
+
+
+def add_translation(parser: Parser) -> None:
+    add_inference(parser, "the newest run under models/")
+    parser.flag("beam", "hypotheses kept; 1, the default, is greedy", type=int)
+    parser.flag("length_penalty", "beam scores are divided by length to this power (default: 1)", type=float)
+    parser.flag("batch_size", "tokens a batch (default: suits the device)", type=int)
+    parser.flag("sentences", "split each line into sentences, or not (default: split)", choices=("split", "whole"))
+    parser.flag("glossary", "a table of terms, and the translations that they must be given")
+    parser.flag("max_output_ratio", "most target tokens a source token (default: the model's own)", type=float)
+    parser.flag("temperature", "sample each token, at this temperature", type=float)
+    parser.flag("top_k", "sample each token, from this many of the likeliest", type=int)
+    parser.flag("seed", "of the samples (default: 1)", type=int)
+
+
+def search_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, as keywords of `Translator.translate`."""
+    if args.length_penalty is not None and (args.beam or 1) == 1 and not getattr(args, "n_best", None):
+        raise UserError("-lengthPenalty has no effect on greedy decoding. Add -beam.")
+    if args.seed is not None and not (args.temperature or args.top_k):
+        raise UserError("-seed has no effect without sampling. Add -temperature or -topK.")
+    options = {name: getattr(args, name) for name in (*SEARCH, "batch_size")}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def chosen_model(args: argparse.Namespace) -> str:
+    """-trainedModel, or else the run under models/ that saved a checkpoint last."""
+    if args.trained_model is not None:
+        return args.trained_model
+    from transept.core.checkpoint.format import BEST, LAST
+
+    saved = [path for name in (BEST, LAST) for path in Path("models").glob(f"*/{name}")]
+    if not saved:
+        raise UserError("There is no run under models/. Give -trainedModel, or make one with transept train.")
+    newest = max(saved, key=lambda path: (path.stat().st_mtime_ns, path)).parent
+    log.info(f"Using {newest}, the newest run under models/.")
+    return str(newest)

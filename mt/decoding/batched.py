@@ -1,0 +1,122 @@
+"""Runs a model over token sequences of any lengths, in batches: to search, or to score."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from transept.core.attention.kernels import without_cudnn_attention
+from transept.core.data.tokenizers import Tokenizer
+from transept.core.runtime.memory import out_of_memory_says
+from transept.mt.decoding.constraints import EXTRA_TOKENS, Constraints, Vocabulary, allowed_copies
+from transept.mt.decoding.engine import EagerDecoder, Engine
+from transept.mt.decoding.options import SearchOptions
+from transept.mt.decoding.sampling import Sampler
+from transept.mt.decoding.search import beam_search, greedy
+from transept.mt.documents.markers import MARKERS
+from transept.mt.model import Transformer
+
+# Sources are padded to a multiple of this, whatever their neighbours: the same shapes give the same rounding.
+PAD_TO = 4
+_OUT_OF_MEMORY = "Lower -batchSize or -beam, or use -mode int8."
+
+Scored = tuple[float, list[int]]
+
+
+class Request(NamedTuple):
+    """One sentence to translate."""
+
+    source: list[int]
+    prefix: list[int]
+    markers: str  # those that may come out
+    key: tuple[int, ...]  # its place in the input, which seeds its sample
+
+
+class BatchedModel:
+    def __init__(self, model: Transformer, tokenizers: Sequence[Tokenizer], max_length: int) -> None:
+        self.model, self.max_length = model, max_length
+        self.source_tokenizer, self.target_tokenizer = tokenizers
+        self.engine: Engine = partial(EagerDecoder, model)
+        self.device = next(model.parameters()).device
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.of(self.target_tokenizer, self.device)
+
+    def limit(self, request: Request, ratio: float) -> int:
+        """The most tokens that a translation may have."""
+        return min(int(ratio * len(request.source)) + EXTRA_TOKENS + len(request.prefix), self.max_length)
+
+    @torch.inference_mode()
+    def search(self, requests: Sequence[Request], options: SearchOptions) -> list[list[Scored]]:
+        """Each request's hypotheses, best first."""
+        found: list[list[Scored]] = [[] for _ in requests]
+        sources = [request.source for request in requests]
+        with without_cudnn_attention(), out_of_memory_says(_OUT_OF_MEMORY):
+            for indices, source, mask in self._batches(sources, options.batch_size, options.beam):
+                group = [requests[index] for index in indices]
+                constraints = self._constraints(group, source, mask, options.max_output_ratio)
+                if options.beam > 1 or options.scored:
+                    results = beam_search(self.engine, source, mask, constraints, options.beam, options.length_penalty)
+                else:
+                    keys, steps = [request.key for request in group], int(constraints.limits.max())
+                    sampler = Sampler(options, keys, steps, self.device) if options.temperature else None
+                    results = [[(0.0, tokens)] for tokens in greedy(self.engine, source, mask, constraints, sampler)]
+                for index, result in zip(indices, results):
+                    found[index] = result
+        return found
+
+    @torch.inference_mode()
+    def log_probs(
+        self, sources: Sequence[list[int]], targets: Sequence[list[int]], batch_size: int
+    ) -> list[list[float]]:
+        """The log-probability of each token of each target, and then of its end marker."""
+        found: list[list[float]] = [[] for _ in sources]
+        tokenizer = self.target_tokenizer
+        with without_cudnn_attention(), out_of_memory_says(_OUT_OF_MEMORY):
+            for indices, source, mask in self._batches(sources, batch_size, 1):
+                rows = [[tokenizer.bos_id, *targets[index], tokenizer.eos_id] for index in indices]
+                target = self._padded(rows)
+                real, inputs = target[:, 1:] >= 0, target[:, :-1].clamp(min=0)
+                losses, _ = self.model.output.score(self.model(source, mask, inputs)[real], target[:, 1:][real])
+                values = iter((-losses).tolist())
+                for index, row in zip(indices, rows):
+                    found[index] = list(itertools.islice(values, len(row) - 1))
+        return found
+
+    def _batches(
+        self, sources: Sequence[list[int]], batch_size: int, beam: int
+    ) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+        """The indices of each batch's sources, their tokens, and the attention mask."""
+
+        def width(index: int) -> int:
+            return min(-(-(len(sources[index]) + 1) // PAD_TO) * PAD_TO, self.max_length + 1)
+
+        tokens = batch_size or (4096 if self.device.type == "cpu" else 32768)
+        for length, alike in itertools.groupby(sorted(range(len(sources)), key=lambda i: len(sources[i])), width):
+            group = list(alike)
+            count = -(-len(group) // max(1, tokens // (length * beam)))
+            for part in (group[len(group) * i // count : len(group) * (i + 1) // count] for i in range(count)):
+                source = self._padded([[*sources[index], self.source_tokenizer.eos_id] for index in part], length)
+                yield part, source.where(source >= 0, self.source_tokenizer.pad_id), source >= 0
+
+    def _padded(self, rows: list[list[int]], length: int = 0) -> Tensor:
+        length = length or max(map(len, rows))
+        return torch.tensor([row + [-1] * (length - len(row)) for row in rows], dtype=torch.long, device=self.device)
+
+    def _constraints(self, group: list[Request], source: Tensor, mask: Tensor, ratio: float) -> Constraints:
+        markers = None
+        if any(request.markers for request in group):
+            none = [False] * len(MARKERS)
+            rows = [[marker in request.markers for marker in MARKERS] if request.markers else none for request in group]
+            markers = torch.tensor(rows, device=self.device)
+        return Constraints(
+            self.vocabulary,
+            torch.tensor([self.limit(request, ratio) for request in group], device=self.device),
+            self._padded([request.prefix for request in group]),
+            allowed_copies(source, mask, self.vocabulary.longest_period),
+            markers,
+        )

@@ -1,0 +1,176 @@
+"""What a hypothesis may say next: its prefix, its length, whole characters, each marker once, and no loop."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from transept.core.data.tokenizers import Tokenizer
+from transept.mt.documents.markers import marker_tokens
+
+EXTRA_TOKENS = 10  # a translation's limit is a multiple of its source's tokens, and these
+MARKER_BONUS = 2.0  # added to the logit of a marker that has still to come out
+# Digits, and the bytes of a character, repeat in good text too. They make a loop only after this many tokens.
+LONGEST_FINE_RUN = 12
+# UTF-8 as a state machine. For each state: the lowest and the highest byte that may follow, and the state after it.
+_CONTINUATIONS = (
+    (0, -1, 0),
+    (0x80, 0xBF, 0),
+    (0x80, 0xBF, 1),
+    (0x80, 0xBF, 2),
+    (0xA0, 0xBF, 1),
+    (0x80, 0x9F, 1),
+    (0x90, 0xBF, 2),
+    (0x80, 0x8F, 2),
+)
+_LEADS = (
+    dict.fromkeys(range(0xC2, 0xE0), 1)
+    | dict.fromkeys(range(0xE0, 0xF0), 2)
+    | dict.fromkeys(range(0xF0, 0xF5), 3)
+    | {0xE0: 4, 0xED: 5, 0xF0: 6, 0xF4: 7}
+)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What search needs to know of the target's tokens."""
+
+    bos_id: int
+    eos_id: int
+    banned: Tensor  # tokens that never begin a character
+    silent: Tensor  # [vocabulary]: tokens that print as nothing, the end marker among them
+    fine: Tensor  # [vocabulary]: digits, and parts of characters
+    markers: Tensor  # the tokens of `MARKERS`, if the vocabulary has them
+    next_state: Tensor  # [UTF-8 states, vocabulary]. State 0 is between characters.
+    continues: Tensor  # [UTF-8 states, vocabulary]: the tokens that go on with an unfinished character
+    longest_period: int  # of the loops that are looked for
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, device: torch.device) -> "Vocabulary":
+        pieces = tokenizer.pieces
+        spells = tokenizer.kind in ("subword", "byte")  # so it never needs its unknown token
+        names = {f"<0x{byte:02X}>": byte for byte in range(256)} if spells else {}
+        bytes_ = {token: names[piece] for token, piece in enumerate(pieces) if piece in names}
+        next_state = torch.zeros(len(_CONTINUATIONS), len(pieces), dtype=torch.long)
+        continues = torch.zeros_like(next_state, dtype=torch.bool)
+        leads = {token: _LEADS[byte] for token, byte in bytes_.items() if byte in _LEADS}
+        next_state[0, list(leads)] = torch.tensor(list(leads.values()), dtype=torch.long)
+        for state, (low, high, following) in enumerate(_CONTINUATIONS):
+            tokens = [token for token, byte in bytes_.items() if low <= byte <= high]
+            next_state[state, tokens], continues[state, tokens] = following, True
+        banned = [tokenizer.pad_id, tokenizer.bos_id] + [tokenizer.unk_id] * spells
+        banned += [token for token, byte in bytes_.items() if not (0x20 <= byte < 0x7F or byte in _LEADS or byte == 9)]
+        silent = [
+            (piece.startswith("<") or not piece.strip("▁").strip()) and not tokenizer.decode([token]).strip()
+            for token, piece in enumerate(pieces)
+        ]
+        fine = [
+            piece.isdecimal() or (token in bytes_ and (bytes_[token] >= 0x80 or chr(bytes_[token]).isdecimal()))
+            for token, piece in enumerate(pieces)
+        ]
+        return cls(
+            tokenizer.bos_id,
+            tokenizer.eos_id,
+            torch.tensor(banned, device=device),
+            torch.tensor(silent, device=device),
+            torch.tensor(fine, device=device),
+            torch.tensor(marker_tokens(tokenizer), dtype=torch.long, device=device),
+            next_state.to(device),
+            continues.to(device),
+            48 if tokenizer.kind in ("byte", "char") else 16,
+        )
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """The constraints on the hypotheses of a batch."""
+
+    vocabulary: Vocabulary
+    limits: Tensor  # [sentences]: the most tokens before the end marker
+    prefixes: Tensor  # [sentences, longest prefix]: tokens that must come first, then -1
+    copies: Tensor  # [sentences]: how many times in a row a phrase may be said
+    markers: Tensor | None = None  # [sentences, markers]: those that the source has, if any source has one
+
+
+def allowed_copies(source: Tensor, source_mask: Tensor, longest_period: int) -> Tensor:
+    """[sentences]: one more than the most times in a row that the source itself says anything."""
+    periods = torch.arange(1, longest_period + 1, device=source.device)[:, None]
+    positions = torch.arange(source.shape[1], device=source.device)
+    repeats = (source[:, (positions - periods).clamp(min=0)] == source[:, None]) & (positions >= periods)
+    last_change = torch.where(repeats & source_mask[:, None], -1, positions).cummax(-1).values
+    return ((positions - last_change).amax(-1) // periods[:, 0]).amax(-1) + 2
+
+
+class Guard:
+    """Follows the hypotheses of a search, one a row, and rules out what their constraints forbid."""
+
+    def __init__(self, constraints: Constraints) -> None:
+        self.constraints, self.vocabulary, self.step = constraints, constraints.vocabulary, 0
+        limits = constraints.limits
+        self.shortest_limit = int(limits.min())
+        self.sentences = torch.arange(len(limits), device=limits.device)
+        self.states = torch.zeros_like(limits)  # of UTF-8
+        self.pending = constraints.markers
+        # [rows, period - 1]: the token so far back; how many tokens in a row have equalled the one so far before them;
+        # and how many may.
+        periods = torch.arange(1, self.vocabulary.longest_period + 1, device=limits.device)
+        self.longest_runs = ((constraints.copies[:, None] - 1) * periods).clamp(min=2)
+        self.recent, self.runs = torch.full_like(self.longest_runs, -1), torch.zeros_like(self.longest_runs)
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with these hypotheses, in this order."""
+        self.sentences, self.states, self.longest_runs, self.recent, self.runs = (
+            part.index_select(0, rows)
+            for part in (self.sentences, self.states, self.longest_runs, self.recent, self.runs)
+        )
+        self.pending = None if self.pending is None else self.pending[rows]
+
+    def apply(self, scores: Tensor, last: Tensor) -> None:
+        """Take in each hypothesis's `last` token, and rule out in scores [rows, vocabulary] what may not follow it."""
+        vocabulary = self.vocabulary
+        self.states = vocabulary.next_state[self.states, last]
+        # Each of these rules comes before those that follow it here, so its scores are set aside first.
+        forced, forced_tokens = self._forced(last)
+        forced_scores = scores[forced, forced_tokens] if len(forced) else None
+        unfinished = self.states.nonzero()[:, 0]
+        unfinished_scores = scores[unfinished] if len(unfinished) else None
+        marker_scores = None if self.pending is None else scores[:, vocabulary.markers]
+
+        scores.index_fill_(1, vocabulary.banned, -math.inf)
+        self._forbid_loops(scores, last)
+        if self.pending is not None and marker_scores is not None:
+            self.pending = self.pending & (last[:, None] != vocabulary.markers)
+            scores[:, vocabulary.markers] = torch.where(self.pending, marker_scores + MARKER_BONUS, -math.inf)
+        # No translation is empty: it cannot end at once, and a silent first token needs a visible second.
+        if self.step == 0:
+            scores[:, vocabulary.eos_id] = -math.inf
+        elif self.step == 1:
+            rows = vocabulary.silent[last].nonzero()[:, 0]
+            scores[rows] = scores[rows].masked_fill(vocabulary.silent, -math.inf)
+        if unfinished_scores is not None:
+            scores[unfinished] = unfinished_scores.where(vocabulary.continues[self.states[unfinished]], -math.inf)
+        if forced_scores is not None:
+            scores.index_fill_(0, forced, -math.inf)
+            scores[forced, forced_tokens] = forced_scores
+        self.step += 1
+
+    def _forced(self, last: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows that are in their prefix or at their limit, and the token that each must take."""
+        prefixes, limits = self.constraints.prefixes, self.constraints.limits
+        if prefixes.shape[1] <= self.step < self.shortest_limit:
+            return last[:0], last[:0]
+        wanted = prefixes[self.sentences, self.step] if self.step < prefixes.shape[1] else torch.full_like(last, -1)
+        wanted.masked_fill_(limits[self.sentences] <= self.step, self.vocabulary.eos_id)
+        rows = (wanted >= 0).nonzero()[:, 0]
+        return rows, wanted[rows]
+
+    def _forbid_loops(self, scores: Tensor, last: Tensor) -> None:
+        """A phrase that has been said as often as it may cannot begin again."""
+        self.runs = (self.runs + 1) * (self.recent == last[:, None])
+        self.recent = torch.cat([last[:, None], self.recent[:, :-1]], 1)
+        rows, periods = (self.runs >= self.longest_runs).nonzero(as_tuple=True)
+        if len(rows):
+            tokens = self.recent[rows, periods]
+            looping = ~self.vocabulary.fine[tokens] | (self.runs[rows, periods] >= LONGEST_FINE_RUN)
+            scores[rows[looping], tokens[looping]] = -math.inf

@@ -1,0 +1,42 @@
+"""Measures how much of their sources' markup, numbers and terms some translations have."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from transept.mt.documents.glossary import Glossary
+from transept.mt.documents.numbers import shared_numbers
+from transept.mt.documents.segments import read_line
+from transept.mt.documents.spans import Kind, find_markup
+
+
+def kept_shares(
+    sources: Sequence[str], references: Sequence[str], translations: Sequence[str], glossary: Glossary | None
+) -> dict[str, float]:
+    """For each kind of span, how many the sources have and the share that was kept, which is 1 if there are none.
+
+    A number counts only if the reference has its digits too. Markup must occur just as often as in the source.
+    """
+    counts = {
+        "placeholders": list(map(_markup_kept, sources, translations)),
+        "numbers": [
+            (shared_numbers(source, reference, translation), shared_numbers(source, reference))
+            for source, reference, translation in zip(sources, references, translations)
+        ],
+    }
+    if glossary:
+        counts["terms"] = [_terms_kept(source, text, glossary) for source, text in zip(sources, translations)]
+    shares: dict[str, float] = {}
+    for name, own in counts.items():
+        kept, total = map(sum, zip(*own))
+        shares |= {name: total, f"{name}Kept": kept / total if total else 1.0}
+    return shares
+
+
+def _markup_kept(source: str, translation: str) -> tuple[int, int]:
+    wanted, found = (Counter(span.text for span in find_markup(text)) for text in (source, translation))
+    return sum(count for text, count in wanted.items() if found[text] == count), wanted.total()
+
+
+def _terms_kept(source: str, translation: str, glossary: Glossary) -> tuple[int, int]:
+    wanted = Counter(span.text.casefold() for span in read_line(source, glossary).spans if span.kind is Kind.TERM)
+    return sum(min(count, translation.casefold().count(term)) for term, count in wanted.items()), wanted.total()

@@ -1,0 +1,155 @@
+"""Decides where each span of a segment goes in its translation.
+
+Most are where the model put their markers, or wrote them out itself. The others are placed by alignment: a part of the
+source is left out, and the words of the translation that then become unlikely are the ones that translate it.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import regex  # type: ignore[import-untyped, unused-ignore]
+
+from transept.mt.documents.markers import MARKERS
+from transept.mt.documents.numbers import digits_of, readings
+from transept.mt.documents.segments import Segment
+from transept.mt.documents.spans import Kind, Span
+
+Range = tuple[int, int]
+Evidence = Sequence[tuple[int, int, float]]  # each token's place in the translation, and the log-probability it loses
+
+MIN_LOSS = 1.0  # a word that loses less is taken not to depend on what was left out
+SHARE_OF_PEAK = 0.35  # and so is one that loses less than this share of what the word most affected does
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
+_WORD = regex.compile(rf"{_LETTER}+(?:(?:-|(?<=\d)[.,](?=\d)){_LETTER}+)*(?:['’](?:s\b|(?=\w)))?|\S\p{{M}}*", regex.V1)
+_CONTENT = regex.compile(rf"[\p{{L}}\p{{N}}{MARKERS}]")
+_LAST_CONTENT = regex.compile(_CONTENT.pattern + r"\p{M}*", regex.REVERSE)
+
+
+@dataclass(eq=False)
+class Draft:
+    """What the model wrote for a segment after its prefix, and the range of that which each span takes the place of."""
+
+    segment: Segment
+    text: str
+    places: dict[Span, Range] = field(default_factory=dict)
+    written: set[Span] = field(default_factory=set)  # the terms and numbers that the model spelled out itself
+
+    def is_free(self, start: int, end: int) -> bool:
+        return all(end <= left or right <= start for left, right in self.places.values())
+
+
+def locate(draft: Draft) -> dict[Span, Range]:
+    """Place the spans that need no alignment. For each of the others, return the range of the source to leave out."""
+    segment, text = draft.segment, draft.text
+    for span in segment.spans:
+        if span in segment.markers and (at := text.find(segment.markers[span])) >= 0:
+            draft.places[span] = at, at + 1
+    for span in segment.spans:
+        if span.kind is Kind.OPEN and span.partner:
+            opening, closing = draft.places.get(span), draft.places.get(span.partner)
+            if not (opening and closing and _CONTENT.search(text, opening[1], closing[0])):
+                draft.places.pop(span, None)
+                draft.places.pop(span.partner, None)
+    for span in segment.spans:
+        if span not in draft.places and (found := _written_out(span, draft)):
+            draft.places[span] = found
+            draft.written.add(span)
+    questions = {}
+    for span in segment.spans:
+        if span in draft.places or (span.kind is Kind.CLOSE and span.partner):
+            continue
+        start, end = segment.places[span]
+        if span.partner:
+            inner = end, segment.places[span.partner][0]
+            if _CONTENT.search(segment.text[:start] + segment.text[segment.places[span.partner][1] :]):
+                questions[span] = inner
+                continue
+            _place_at_edge(span.partner, draft)
+        if _replaces_words(span, segment):
+            questions[span] = start, end
+        elif not _place_at_edge(span, draft):
+            questions[span] = start, len(segment.text)
+    return questions
+
+
+def align(draft: Draft, span: Span, evidence: Evidence) -> None:
+    """Place a span, with its partner, by the answer to the question that `locate` asked."""
+    segment = draft.segment
+    words = [word.span() for word in _WORD.finditer(draft.text)]
+    losses = [sum(loss for left, right, loss in evidence if left < end and start < right) for start, end in words]
+    position = len(draft.text) * segment.places[span][0] / len(segment.text)  # if the order of words were the same
+    if span.partner or _replaces_words(span, segment):
+        usable = [
+            bool(_CONTENT.match(draft.text, start)) and bool(span.partner or draft.is_free(start, end))
+            for start, end in words
+        ]
+        if (found := _translation_of(span, draft, words, losses, usable)) and span.partner:
+            draft.places |= {span: (found[0], found[0]), span.partner: (found[1], found[1])}
+        elif span.partner:
+            draft.places |= {span: (0, 0), span.partner: (len(draft.text),) * 2}
+        elif found:
+            draft.places[span] = found
+        if span in draft.places:
+            return
+        losses = [MIN_LOSS] * len(words)
+    # What follows the span translates the rest of the source, and what comes before it does not.
+    after = [*itertools.accumulate(min(loss, 3 * MIN_LOSS) - MIN_LOSS for loss in reversed(losses))][::-1]
+    cuts = [
+        (score - abs(start - position) / 100, start)
+        for score, (start, _) in zip(after, words)
+        if draft.is_free(start, start)
+    ]
+    draft.places[span] = (max(cuts)[1] if cuts else 0,) * 2
+
+
+def _translation_of(
+    span: Span, draft: Draft, words: list[Range], losses: list[float], usable: list[bool]
+) -> Range | None:
+    """The words around the one that loses most. Replacing needs clear evidence; a pair of tags takes the best."""
+    peak = max(itertools.compress(range(len(words)), usable), key=losses.__getitem__, default=None)
+    if peak is None or (not span.partner and losses[peak] < MIN_LOSS):
+        return None
+    threshold = max(MIN_LOSS, SHARE_OF_PEAK * losses[peak])
+    ends = []
+    for step in (-1, 1):
+        best, total, best_total, index = peak, 0.0, 0.0, peak + step
+        while 0 <= index < len(words) and (usable[index] or span.partner):
+            if span.kind is Kind.NUMBER and not draft.text[words[index][0]].isdecimal():
+                break
+            total += losses[index] - threshold
+            if total > best_total and usable[index]:
+                best, best_total = index, total
+            index += step
+        ends.append(best)
+    return words[ends[0]][0], words[ends[1]][1]
+
+
+def _replaces_words(span: Span, segment: Segment) -> bool:
+    """Whether the model was shown the span as text, and so has translated it in its own way."""
+    return span.kind in (Kind.TERM, Kind.NUMBER) and span not in segment.markers
+
+
+def _place_at_edge(span: Span, draft: Draft) -> bool:
+    """Place a span that comes before the source's first word, or after its last, in the same way."""
+    source, (start, end) = draft.segment.text, draft.segment.places[span]
+    first, last = _CONTENT.search(draft.text), _LAST_CONTENT.search(draft.text)
+    if not _CONTENT.search(source, 0, start):
+        at = first.start() if first and source[:start].strip() else 0
+    elif not _CONTENT.search(source, end):
+        at = last.end() if last and source[end:].strip() else len(draft.text)
+    else:
+        return False
+    draft.places[span] = at, at
+    return True
+
+
+def _written_out(span: Span, draft: Draft) -> Range | None:
+    places: list[Range] = []
+    if span.kind is Kind.NUMBER:
+        places = [(n.start, n.end) for n in readings(draft.text) if digits_of(n.text) == digits_of(span.text)]
+    elif span.kind is Kind.TERM and len(lower := draft.text.lower()) == len(draft.text) and span.text.lower() in lower:
+        pattern = rf"(?<!{_LETTER}){regex.escape(span.text.lower())}(?!{_LETTER})"
+        places = [found.span() for found in regex.finditer(pattern, lower, regex.V1)]
+    return next((place for place in places if draft.is_free(*place)), None)

@@ -1,0 +1,142 @@
+"""Turns lines into segments: single sentences, in the form that the model knows, with what must be put back."""
+
+import bisect
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from transept.core.data.languages import Language
+from transept.core.data.tokenizers import Tokenizer
+from transept.mt.documents.alphabet import Alphabet
+from transept.mt.documents.casing import Truecaser
+from transept.mt.documents.glossary import Glossary
+from transept.mt.documents.markers import assign_markers, model_text, plain_spaces
+from transept.mt.documents.numbers import numbers_to_keep
+from transept.mt.documents.sentences import halves, split_sentences
+from transept.mt.documents.spans import Kind, Span, has_letter, masked, protected_spans
+
+MAX_SPANS = 64  # in one segment. Placing a span can cost a pass through the model.
+_DIGIT = re.compile(r"\d")
+
+
+@dataclass(slots=True)
+class Line:
+    text: str  # stripped
+    plain: str  # the same, with ordinary spaces
+    spans: list[Span]  # its markup and its terms
+
+
+@dataclass(eq=False, slots=True)
+class Segment:
+    """`line.text[start:end]`. The model is given `text`; if that is empty, there is nothing to translate."""
+
+    line: Line
+    start: int
+    end: int
+    text: str
+    spans: list[Span]
+    markers: dict[Span, str]
+    places: dict[Span, tuple[int, int]]  # in `text`
+    capitals: bool  # whether the translation is put into capitals
+    tokens: list[int] = field(default_factory=list)
+    prefix: str = ""  # the start of the translation, as the user gave it
+    prefix_tokens: list[int] = field(default_factory=list)
+
+
+class Segmenter:
+    def __init__(
+        self, tokenizer: Tokenizer, alphabet: Alphabet, language: Language, max_length: int, marks: bool, numbers: bool
+    ) -> None:
+        """`marks` says that the model was taught the markers, and `numbers` that its translations keep digits."""
+        self.tokenizer, self.alphabet, self.language, self.max_length = tokenizer, alphabet, language, max_length
+        self.marks, self.numbers = marks, numbers
+        self.truecase = Truecaser(tokenizer)
+
+    def __call__(self, texts: list[str], split: bool, glossary: Glossary | None) -> list[list[Segment]]:
+        """Each line's segments. Without `split`, only a line that is too long for the model has more than one."""
+        lines = [read_line(text, glossary) for text in texts]
+        segments = [self._sentences(line) if split else [self._segment(line, 0, len(line.text))] for line in lines]
+        flat = [segment for own in segments for segment in own]
+        for segment, tokens in zip(flat, self.tokenizer.encode([segment.text for segment in flat])):
+            segment.tokens = tokens
+        for line, own in zip(lines, segments):
+            if not all(map(self._fits, own)):
+                sentences = own if split else map(self._encoded, self._sentences(line))
+                own[:] = [part for sentence in sentences for part in self._parts(sentence)]
+        return segments
+
+    def _sentences(self, line: Line) -> list[Segment]:
+        return [self._segment(line, *bounds) for bounds in split_sentences(line.plain, line.spans, self.language)]
+
+    def _fits(self, segment: Segment) -> bool:
+        return not segment.text or (len(segment.tokens) <= self.max_length and len(segment.spans) <= MAX_SPANS)
+
+    def _encoded(self, segment: Segment) -> Segment:
+        (segment.tokens,) = self.tokenizer.encode([segment.text])
+        return segment
+
+    def _parts(self, segment: Segment) -> Iterator[Segment]:
+        if (
+            self._fits(segment)
+            or len(bounds := halves(segment.line.plain, segment.start, segment.end, segment.spans)) == 1
+        ):
+            del segment.tokens[self.max_length :]  # one character can take more bytes than a minute model has room for
+            yield segment
+        else:
+            for start, end in bounds:
+                yield from self._parts(self._encoded(self._segment(segment.line, start, end)))
+
+    def _segment(self, line: Line, start: int, end: int) -> Segment:
+        """The segment's spans count their offsets from its own start."""
+        source, spans = line.text[start:end], _within(line.spans, start, end) if line.spans else []
+        free, capitals = self.truecase(masked(line.plain[start:end], spans))
+        if not self.alphabet.knows(free):
+            free = self.alphabet.with_lookalikes(free)
+            unseen = self.alphabet.unseen(free)
+            free = masked(free, unseen)
+            spans += (Span(span.start, span.end, source[span.start : span.end], span.kind) for span in unseen)
+        has_digit = _DIGIT.search(free)
+        if has_digit and self.numbers:
+            spans += numbers_to_keep(free)
+        spans.sort(key=lambda span: span.start)
+        if not (has_letter(free) or (has_digit and not self.numbers)):
+            return Segment(line, start, end, "", spans, {}, {}, capitals)
+        for span in spans:
+            if span.kind is Kind.TERM:  # a model without markers translates it, and its words are then replaced
+                term = line.plain[start + span.start : start + span.end]
+                free = free[: span.start] + (self.truecase(term)[0] if capitals else term) + free[span.end :]
+        markers = assign_markers(_inner(spans, free)) if self.marks and spans else {}
+        text, places = model_text(free, 0, len(free), spans, markers)
+        return Segment(line, start, end, text, spans, markers, places, capitals)
+
+
+def read_line(text: str, glossary: Glossary | None) -> Line:
+    plain, spans = plain_spaces(text), protected_spans(text)
+    if glossary and (terms := glossary.find(masked(plain, spans))):
+        spans = sorted(spans + terms, key=lambda span: span.start)
+    return Line(text, plain, spans)
+
+
+def _within(spans: list[Span], start: int, end: int) -> list[Span]:
+    """Copies of the spans between two offsets, counted from the first. A tag whose partner is outside has none."""
+    first, last = (bisect.bisect_left(spans, offset, key=lambda span: span.start) for offset in (start, end))
+    copies = {span: Span(span.start - start, span.end - start, span.text, span.kind) for span in spans[first:last]}
+    for span, copy in copies.items():
+        copy.partner = copies.get(span.partner) if span.partner else None
+    return list(copies.values())
+
+
+def _inner(spans: list[Span], text: str) -> list[Span]:
+    """Without the pairs of tags that stand around the whole sentence, which the model need not place."""
+    outer: set[Span] = set()
+    for span in spans:
+        if span.kind is not Kind.OPEN or any(map(str.isalnum, text[: span.start])):
+            break
+        closing = span.partner
+        if (
+            closing
+            and not any(map(str.isalnum, text[closing.end :]))
+            and all(s.is_tag for s in spans if s.start > closing.start)
+        ):
+            outer |= {span, closing}
+    return [span for span in spans if span not in outer]

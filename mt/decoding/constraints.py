@@ -11,8 +11,6 @@ from transept.mt.documents.markers import marker_tokens
 
 EXTRA_TOKENS = 10  # a translation's limit is a multiple of its source's tokens, and these
 MARKER_BONUS = 2.0  # added to the logit of a marker that has still to come out
-# Digits, and the bytes of a character, repeat in good text too. They make a loop only after this many tokens.
-LONGEST_FINE_RUN = 12
 # UTF-8 as a state machine. For each state: the lowest and the highest byte that may follow, and the state after it.
 _CONTINUATIONS = (
     (0, -1, 0),
@@ -40,7 +38,7 @@ class Vocabulary:
     eos_id: int
     banned: Tensor  # tokens that never begin a character
     silent: Tensor  # [vocabulary]: tokens that print as nothing, the end marker among them
-    fine: Tensor  # [vocabulary]: digits, and parts of characters
+    shortest_loop: Tensor  # [vocabulary]: how many tokens must have repeated before this one is kept from going on
     markers: Tensor  # the tokens of `MARKERS`, if the vocabulary has them
     next_state: Tensor  # [UTF-8 states, vocabulary]. State 0 is between characters.
     continues: Tensor  # [UTF-8 states, vocabulary]: the tokens that go on with an unfinished character
@@ -65,21 +63,24 @@ class Vocabulary:
             (piece.startswith("<") or not piece.strip("▁").strip()) and not tokenizer.decode([token]).strip()
             for token, piece in enumerate(pieces)
         ]
-        fine = [
-            piece.isdecimal() or (token in bytes_ and (bytes_[token] >= 0x80 or chr(bytes_[token]).isdecimal()))
-            for token, piece in enumerate(pieces)
-        ]
+        shortest_loop = [_shortest_loop(piece, bytes_.get(token)) for token, piece in enumerate(pieces)]
         return cls(
             tokenizer.bos_id,
             tokenizer.eos_id,
             torch.tensor(banned, device=device),
             torch.tensor(silent, device=device),
-            torch.tensor(fine, device=device),
+            torch.tensor(shortest_loop, device=device),
             torch.tensor(marker_tokens(tokenizer), dtype=torch.long, device=device),
             next_state.to(device),
             continues.to(device),
             48 if tokenizer.kind in ("byte", "char") else 16,
         )
+
+
+def _shortest_loop(piece: str, byte: int | None) -> int:
+    """Good text has "www" and "...", and longer runs of digits and of the bytes that spell its characters."""
+    text = piece if byte is None else chr(byte)
+    return 12 if text.isdecimal() or (byte or 0) >= 0x80 else 2 if len(text) == 1 else 1
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Guard:
         # [rows, period - 1]: the token so far back; how many tokens in a row have equalled the one so far before them;
         # and how many may.
         periods = torch.arange(1, self.vocabulary.longest_period + 1, device=limits.device)
-        self.longest_runs = ((constraints.copies[:, None] - 1) * periods).clamp(min=2)
+        self.longest_runs = (constraints.copies[:, None] - 1) * periods
         self.recent, self.runs = torch.full_like(self.longest_runs, -1), torch.zeros_like(self.longest_runs)
 
     def select(self, rows: Tensor) -> None:
@@ -172,5 +173,5 @@ class Guard:
         rows, periods = (self.runs >= self.longest_runs).nonzero(as_tuple=True)
         if len(rows):
             tokens = self.recent[rows, periods]
-            looping = ~self.vocabulary.fine[tokens] | (self.runs[rows, periods] >= LONGEST_FINE_RUN)
+            looping = self.runs[rows, periods] >= self.vocabulary.shortest_loop[tokens]
             scores[rows[looping], tokens[looping]] = -math.inf

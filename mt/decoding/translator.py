@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from transept.mt.decoding.alignment import place_spans
 from transept.mt.decoding.batched import BatchedModel, Request
 from transept.mt.decoding.lines import LineError, checked_lines, margins
 from transept.mt.decoding.options import SearchOptions
+from transept.mt.decoding.stand_ins import copied_words
 from transept.mt.documents.alphabet import Alphabet
 from transept.mt.documents.glossary import Glossary
 from transept.mt.documents.markers import plain_spaces
@@ -205,7 +206,15 @@ class Translator:
     def segmenter(self) -> Segmenter:
         tokenizer, language, text = self.source_tokenizer, self.languages[0], self.text
         alphabet = Alphabet(tokenizer, language, self.settings.tokenizer == "subword" and not text.init_from)
-        return Segmenter(tokenizer, alphabet, language, self.settings.max_length, text.augment > 0, text.keep_numbers)
+        return Segmenter(
+            tokenizer,
+            alphabet,
+            language,
+            self.settings.max_length,
+            text.augment > 0,
+            text.keep_numbers,
+            cache(partial(copied_words, self.batched)),
+        )
 
     def _job(
         self,

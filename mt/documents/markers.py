@@ -21,6 +21,7 @@ MARKERS = WORD_MARKERS + OPEN_MARKERS + CLOSE_MARKERS
 # Each becomes one character, so that offsets stay as they are.
 _ODD_SPACES = re.compile(r"[^\S ]|\u200b")
 _INVISIBLE = re.compile("[\u00ad\u2060]")
+_WORD_END = re.compile("[0-9A-Za-zÀ-\u0dff]")  # in the scripts that have spaces
 _SPACE_RUN = re.compile("  +")
 
 
@@ -38,7 +39,7 @@ def plain_spaces(text: str) -> str:
 
 def is_marked_number(span: Span) -> bool:
     """Whether a number is shown as a marker. The model writes short ones itself, and chooses the separators."""
-    return len(span.text) > 2 and span.text.isdecimal()
+    return bool(span.stand_in) or (len(span.text) > 2 and span.text.isdecimal())
 
 
 def assign_markers(spans: Sequence[Span]) -> dict[Span, str]:
@@ -59,7 +60,7 @@ def model_text(
 ) -> tuple[str, dict[Span, tuple[int, int]]]:
     """`line[start:end]` as the model sees it, and the place of each span in that.
 
-    A term or a number with no marker stays as the source has it. Any other span with no marker is left out.
+    A span with no marker is shown as its stand-in. Without that, a term or a number stays, and any other is left out.
     """
     text, places = "", {}
     for span in spans:
@@ -67,11 +68,14 @@ def model_text(
         marker, start = markers.get(span, ""), span.end
         spelled = span.kind in (Kind.TERM, Kind.NUMBER)
         if not marker:
-            shown = line[span.start : span.end] if spelled else ""
+            shown = span.stand_in or (line[span.start : span.end] if spelled else "")
+            if span.kind is Kind.WORD and shown:
+                text += " " if _WORD_END.match(text[-1:]) else ""
             places[span] = len(text), len(text) + len(shown)
+            text += shown
             # Two words that only this span kept apart stay apart.
-            apart = not spelled and not span.is_tag and text[-1:].isalnum() and line[start : start + 1].isalnum()
-            text += " " if apart and text[-1].isascii() else shown
+            if not spelled and not span.is_tag and _WORD_END.match(text[-1:]) and line[start : start + 1].isalnum():
+                text += " "
             continue
         # A space of its own would be a token before the marker, and the choice of a place would fall on that token.
         spaced = text.endswith(" ") and (span.is_tag or text[-2:-1].isalnum())

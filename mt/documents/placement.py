@@ -5,6 +5,7 @@ source is left out, and the words of the translation that then become unlikely a
 """
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -20,9 +21,11 @@ Evidence = Sequence[tuple[int, int, float]]  # each token's place in the transla
 
 MIN_LOSS = 1.0  # a word that loses less is taken not to depend on what was left out
 SHARE_OF_PEAK = 0.35  # and so is one that loses less than this share of what the word most affected does
+SHARE_IF_LONG = 0.8  # or this share, if it would make the translation longer than its source suggests
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
 _WORD = regex.compile(rf"{_LETTER}+(?:(?:-|(?<=\d)[.,](?=\d)){_LETTER}+)*(?:['’](?:s\b|(?=\w)))?|\S\p{{M}}*", regex.V1)
+_IN_WORD = regex.compile(rf"(?<={_LETTER}){_LETTER}", regex.V1)
 _CONTENT = regex.compile(rf"[\p{{L}}\p{{N}}{MARKERS}]")
 _LAST_CONTENT = regex.compile(_CONTENT.pattern + r"\p{M}*", regex.REVERSE)
 
@@ -56,6 +59,8 @@ def locate(draft: Draft) -> dict[Span, Range]:
         if span not in draft.places and (found := _written_out(span, draft)):
             draft.places[span] = found
             draft.written.add(span)
+        elif span not in draft.places and span not in segment.markers and (found := _find(span.stand_in, draft, "s?")):
+            draft.places[span] = found
     questions = {}
     for span in segment.spans:
         if span in draft.places or (span.kind is Kind.CLOSE and span.partner):
@@ -111,14 +116,18 @@ def _translation_of(
     peak = max(itertools.compress(range(len(words)), usable), key=losses.__getitem__, default=None)
     if peak is None or (not span.partner and losses[peak] < MIN_LOSS):
         return None
-    threshold = max(MIN_LOSS, SHARE_OF_PEAK * losses[peak])
+    places = draft.segment.places
+    expected = (places[span.partner or span][1] - places[span][0]) * len(draft.text) / len(draft.segment.text)
     ends = []
     for step in (-1, 1):
         best, total, best_total, index = peak, 0.0, 0.0, peak + step
         while 0 <= index < len(words) and (usable[index] or span.partner):
             if span.kind is Kind.NUMBER and not draft.text[words[index][0]].isdecimal():
                 break
-            total += losses[index] - threshold
+            length = words[max(index, peak)][1] - words[min(index, peak)][0]
+            total += losses[index] - max(
+                MIN_LOSS, losses[peak] * (SHARE_IF_LONG if length > expected else SHARE_OF_PEAK)
+            )
             if total > best_total and usable[index]:
                 best, best_total = index, total
             index += step
@@ -128,7 +137,7 @@ def _translation_of(
 
 def _replaces_words(span: Span, segment: Segment) -> bool:
     """Whether the model was shown the span as text, and so has translated it in its own way."""
-    return span.kind in (Kind.TERM, Kind.NUMBER) and span not in segment.markers
+    return (span.kind in (Kind.TERM, Kind.NUMBER) or bool(span.stand_in)) and span not in segment.markers
 
 
 def _place_at_edge(span: Span, draft: Draft) -> bool:
@@ -146,10 +155,17 @@ def _place_at_edge(span: Span, draft: Draft) -> bool:
 
 
 def _written_out(span: Span, draft: Draft) -> Range | None:
-    places: list[Range] = []
-    if span.kind is Kind.NUMBER:
-        places = [(n.start, n.end) for n in readings(draft.text) if digits_of(n.text) == digits_of(span.text)]
-    elif span.kind is Kind.TERM and len(lower := draft.text.lower()) == len(draft.text) and span.text.lower() in lower:
-        pattern = rf"(?<!{_LETTER}){regex.escape(span.text.lower())}(?!{_LETTER})"
-        places = [found.span() for found in regex.finditer(pattern, lower, regex.V1)]
+    if span.kind is not Kind.NUMBER:
+        return _find(span.text, draft) if span.kind is Kind.TERM else None
+    places = ((n.start, n.end) for n in readings(draft.text) if digits_of(n.text) == digits_of(span.text))
     return next((place for place in places if draft.is_free(*place)), None)
+
+
+def _find(words: str, draft: Draft, ending: str = "") -> Range | None:
+    """The first place, not yet taken, where the translation has these whole words in any case."""
+    if not words or words.lower() not in draft.text.lower():
+        return None
+    for found in re.finditer(re.escape(words) + ending, draft.text, re.IGNORECASE):
+        if not any(_IN_WORD.match(draft.text, edge) for edge in found.span()) and draft.is_free(*found.span()):
+            return found.span()
+    return None

@@ -160,7 +160,7 @@ class _Writer:
 
     def _goes_on_in_lower_case(self, span: Span) -> bool:
         """A model that was not shown a sentence's first word starts with a capital at the second."""
-        hidden = span.kind is Kind.WORD and span not in self.segment.markers and self.text == span.text
+        hidden = span.kind is Kind.WORD and not self._replaced(span) and self.text == span.text
         return hidden and self.segment.text[:1].islower() and not self.segment.capitals
 
     def _append(self, tags: list[Span], left: Span | None, right: Span | None, body: str, space: str) -> None:
@@ -198,7 +198,7 @@ class _Writer:
             if side > 0 and span in self.segment.markers and span.kind is Kind.NUMBER and not other:
                 return None  # the model may add an ending, as in "1630s"
             return True if self.target_spaced or delicate else None
-        if span in self.segment.markers or (span.kind in (Kind.TERM, Kind.NUMBER) and self._replaced(span)):
+        if self._replaced(span):
             return None
         if neighbour in (_CLOSING if side > 0 else _OPENING):
             return False if neighbour == was or neighbour in ".,()" else None
@@ -211,6 +211,7 @@ class _Writer:
         )
 
     def _replaced(self, span: Span) -> bool:
+        """Whether the span takes the place of something that the model wrote, and spaced in its own way."""
         start, end = self.draft.places[span]
         return end > start
 

@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from transept.core.data.languages import Language
@@ -16,6 +16,7 @@ from transept.mt.documents.sentences import halves, split_sentences
 from transept.mt.documents.spans import Kind, Span, has_letter, masked, protected_spans
 
 MAX_SPANS = 64  # in one segment. Placing a span can cost a pass through the model.
+_QUOTES = dict(zip('“‘«‹„「『（(["', '”’»›“」』）)]"'))
 _DIGIT = re.compile(r"\d")
 
 
@@ -43,14 +44,18 @@ class Segment:
     prefix_tokens: list[int] = field(default_factory=list)
 
 
+@dataclass
 class Segmenter:
-    def __init__(
-        self, tokenizer: Tokenizer, alphabet: Alphabet, language: Language, max_length: int, marks: bool, numbers: bool
-    ) -> None:
-        """`marks` says that the model was taught the markers, and `numbers` that its translations keep digits."""
-        self.tokenizer, self.alphabet, self.language, self.max_length = tokenizer, alphabet, language, max_length
-        self.marks, self.numbers = marks, numbers
-        self.truecase = Truecaser(tokenizer)
+    tokenizer: Tokenizer
+    alphabet: Alphabet
+    language: Language
+    max_length: int
+    has_markers: bool  # whether the model was taught them
+    keeps_numbers: bool
+    copied_words: Callable[[], list[str]]  # asked for only if a stand-in is needed
+
+    def __post_init__(self) -> None:
+        self.truecase = Truecaser(self.tokenizer)
 
     def __call__(self, texts: list[str], split: bool, glossary: Glossary | None) -> list[list[Segment]]:
         """Each line's segments. Without `split`, only a line that is too long for the model has more than one."""
@@ -96,18 +101,35 @@ class Segmenter:
             free = masked(free, unseen)
             spans += (Span(span.start, span.end, source[span.start : span.end], span.kind) for span in unseen)
         has_digit = _DIGIT.search(free)
-        if has_digit and self.numbers:
+        if has_digit and self.keeps_numbers:
             spans += numbers_to_keep(free)
         spans.sort(key=lambda span: span.start)
-        if not (has_letter(free) or (has_digit and not self.numbers)):
+        if not (has_letter(free) or (has_digit and not self.keeps_numbers)):
             return Segment(line, start, end, "", spans, {}, {}, capitals)
         for span in spans:
             if span.kind is Kind.TERM:  # a model without markers translates it, and its words are then replaced
                 term = line.plain[start + span.start : start + span.end]
                 free = free[: span.start] + (self.truecase(term)[0] if capitals else term) + free[span.end :]
-        markers = assign_markers(_inner(spans, free)) if self.marks and spans else {}
+        if spans:
+            _pair_quotes(spans)
+            self._give_stand_ins(spans, free)
+        markers = assign_markers(_inner(spans, free)) if self.has_markers and spans else {}
         text, places = model_text(free, 0, len(free), spans, markers)
         return Segment(line, start, end, text, spans, markers, places, capitals)
+
+    def _give_stand_ins(self, spans: list[Span], text: str) -> None:
+        """A placeholder gets a word that the model copies, and a number that it could only spell out gets a digit."""
+        digits = (digit for digit in "456789" if digit not in text and self.alphabet.knows(digit))
+        for span in spans:
+            if span.kind is Kind.NUMBER and len(span.text) > 1:
+                (tokens,) = self.tokenizer.encode([span.text])
+                if self.tokenizer.unk_id in tokens or all(
+                    len(self.tokenizer.decode([token]).strip()) < 2 for token in tokens
+                ):
+                    span.stand_in = next(digits, "")
+        if not self.has_markers and (words := [span for span in spans if span.kind is Kind.WORD]):
+            for span, word in zip(words, (word for word in self.copied_words() if word.lower() not in text.lower())):
+                span.stand_in = word
 
 
 def read_line(text: str, glossary: Glossary | None) -> Line:
@@ -124,6 +146,16 @@ def _within(spans: list[Span], start: int, end: int) -> list[Span]:
     for span, copy in copies.items():
         copy.partner = copies.get(span.partner) if span.partner else None
     return list(copies.values())
+
+
+def _pair_quotes(spans: list[Span]) -> None:
+    """Quotation marks and brackets that the model does not know go around their words, as tags do."""
+    opening = None
+    for span in spans:
+        if span.kind is Kind.SYMBOL and opening and span.text == _QUOTES[opening.text]:
+            opening.kind, opening.partner, span.kind, span.partner = Kind.OPEN, span, Kind.CLOSE, opening
+        if span.is_tag or span.text in _QUOTES:
+            opening = span if span.kind is Kind.SYMBOL else None
 
 
 def _inner(spans: list[Span], text: str) -> list[Span]:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 class Kind(Enum):
     WORD = auto()  # takes the place of a word, as a placeholder or a URL does
-    SYMBOL = auto()  # does not, as an emoji
+    SYMBOL = auto()  # does not, as an emoji or a line break
     OPEN = auto()
     CLOSE = auto()
     TERM = auto()  # of the glossary
@@ -23,6 +23,7 @@ class Span:
     text: str
     kind: Kind
     partner: "Span | None" = None
+    stand_in: str = ""  # a word that the model knows, to be shown in its place
 
     @property
     def is_tag(self) -> bool:
@@ -71,6 +72,7 @@ _MARKUP = re.compile("|".join((_CODE, _OTHER, _TAG, _LINK, _URL, _EMAIL, _BRACES
 _EMPHASIS = re.compile(r"(?<![A-Za-z0-9*\\])(\*{1,3})(?=[^\s*])[^*]{1,500}+(?<=\S)(\1)(?![A-Za-z0-9*])")
 _MAY_HOLD_MARKUP = re.compile(r"[`<\[{%$&@*|\\_]|://|\(\)|[wW]{3}\.|mailto:")
 _UNNUMBERED = re.compile(rf"%(?!\d+\$){_CONVERSION}|\{{(?:[:!][^{{}}]*)?\}}")
+_NO_WORD = re.compile(r"(?i)<(?:[bh]r|wbr)\b|<!--|[&\\]|\{%|\[|%%")
 _LETTER = re.compile(r"[^\W\d_]")
 
 
@@ -83,6 +85,8 @@ def find_markup(line: str) -> list[Span]:
         name = (found["name"] or "").lower() or ("[" if found["link"] or found["target"] else "")
         closes = found["closes"] or found["target"]
         kind = Kind.WORD if not name or found["void"] else Kind.CLOSE if closes else Kind.OPEN
+        if not found["link"] and _NO_WORD.match(found[0]):
+            kind = Kind.SYMBOL
         named.append((Span(*found.span(), found[0], kind), name))
     if "*" in line:
         for found in _EMPHASIS.finditer(masked(line, [span for span, _ in named])):
@@ -129,7 +133,7 @@ def takes_next_argument(span: Span) -> bool:
 
 
 def _pair_tags(named: list[tuple[Span, str]]) -> None:
-    """Give the tags their partners. One that is never closed, as `<br>` or `<file>`, counts as a word."""
+    """Give the tags their partners. One that is never closed, as `<img>` or `<file>`, counts as a word."""
     opened: list[tuple[Span, str]] = []
     waiting: dict[str, int] = {}
     for span, name in named:

@@ -94,7 +94,7 @@ def kyoto(translator: mt.Translator, args: argparse.Namespace) -> Iterator[Row]:
 
 def manual(folder: Path, output: Path) -> None:
     """Write a corpus of the reviewed entries, and the test catalogs with their translations taken out."""
-    import polib
+    import polib  # type: ignore[import-untyped, unused-ignore]
 
     output.mkdir(parents=True)
     splits: dict[str, list[str]] = {"train": [], "valid": [], "test": []}

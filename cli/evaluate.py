@@ -5,6 +5,7 @@ from typing import Any
 
 from transept.cli.flags import Parser, inference_options
 from transept.cli.held_out import add_data, held_out
+from transept.cli.hypotheses import add_hypotheses, score_hypotheses
 from transept.cli.search_flags import SEARCH, add_translation, chosen_model, search_options
 from transept.core.errors import UserError
 from transept.core.runtime.files import to_json
@@ -17,9 +18,10 @@ _ONLY = {"mt": (*SEARCH, "lowercase"), "lm": (*LENGTHS, "max_batches")}
 def parser() -> Parser:
     flags = Parser("evaluate", __doc__, "[-trainedModel M] [-source F -reference F | -datapath P -split S] [flags]")
     add_translation(flags)
-    add_data(flags)
+    add_data(flags, several_references=True)
     flags.switch("lowercase", "score without regard to case")
     flags.switch("json", "print one JSON object")
+    add_hypotheses(flags)
     group = flags.add_argument_group("Language models (default: as in validation)")
     for name in LENGTHS:
         flags.setting(name, group, help=f"another {flag(name)} than that of training")
@@ -28,7 +30,10 @@ def parser() -> Parser:
 
 
 def run(arguments: list[str]) -> None:
-    args = parser().read(arguments)
+    flags = parser()
+    args = flags.read(arguments)
+    if args.hypotheses:
+        return score_hypotheses(args, flags)
 
     from transept.core.checkpoint.format import Checkpoint
     from transept.core.runtime.machine import tune_process

@@ -1,10 +1,22 @@
 """Translation: `train` a model, open it as a `Translator`, `evaluate` it, and ship it."""
 
+from transept.mt.comparison import compare
 from transept.mt.decoding.translator import Hypothesis, Translator
 from transept.mt.documents.glossary import Glossary
+from transept.mt.inspection import inspect
 from transept.mt.integers import quantize
 from transept.mt.interop.ctranslate2 import export_ctranslate2
 from transept.mt.scoring import evaluate
 from transept.mt.training import train
 
-__all__ = ["Glossary", "Hypothesis", "Translator", "evaluate", "export_ctranslate2", "quantize", "train"]
+__all__ = [
+    "Glossary",
+    "Hypothesis",
+    "Translator",
+    "compare",
+    "evaluate",
+    "export_ctranslate2",
+    "inspect",
+    "quantize",
+    "train",
+]

@@ -14,7 +14,7 @@ from transept.core.errors import UserError
 from transept.core.runtime.log import log
 from transept.core.settings import Settings
 from transept.core.settings.defaults import MODEL_TYPES, with_recipe
-from transept.mt.data.corpus import Split
+from transept.mt.data.split import Split
 from transept.mt.data.tokenized import Tokenized
 from transept.mt.decoding.constraints import EXTRA_TOKENS
 from transept.mt.documents.markers import marker_tokens

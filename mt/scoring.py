@@ -29,16 +29,21 @@ def corpus_bleu(hypotheses: Sequence[str], references: Sequence[str], language: 
 
 
 def evaluate(
-    translator: Translator, pairs: Iterable[tuple[str, str]], *, lowercase: bool = False, **search: Any
+    translator: Translator, pairs: Iterable[Sequence[str]], *, lowercase: bool = False, **search: Any
 ) -> dict[str, Any]:
-    """Translate each pair's source, with `Translator.translate`'s options, and score it against the target."""
+    """Translate each pair's source, with `Translator.translate`'s options, and score it against the target.
+
+    A pair may go on with further references.
+    """
     from sacrebleu import CHRF
 
     pairs = list(pairs)
     if not pairs:
         raise UserError("There are no sentences to evaluate on.")
-    references = [[clean_text(reference, f"Reference {n}") for n, (_, reference) in enumerate(pairs, 1)]]
-    sources = [source for source, _ in pairs]
+    if len({len(pair) for pair in pairs}) > 1 or len(pairs[0]) < 2:
+        raise UserError("Every source needs a reference, and all need the same number of them.")
+    sources, *columns = map(list, zip(*pairs))
+    references = [[clean_text(text, f"Reference {n}") for n, text in enumerate(column, 1)] for column in columns]
     terms = search.pop("glossary", None)
     glossary = None if terms is None else translator.glossary(terms)
     start = time.perf_counter()

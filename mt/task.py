@@ -19,7 +19,7 @@ from transept.core.training.task import Batch, Memory, Task
 from transept.core.transformer.config import ModelConfig
 from transept.mt.data.augment import augmented
 from transept.mt.data.batching import BatchPlan, PackedStream, PaddedStream, collate
-from transept.mt.data.corpus import Corpus, describe, in_memory, no_split, open_corpus
+from transept.mt.data.corpus import corpus_of_pairs, no_split, open_corpus
 from transept.mt.data.pairs import Pair
 from transept.mt.data.tokenized import corpus_tokenizers, tokenize
 from transept.mt.decoding.translator import TextConfig, Translator
@@ -40,6 +40,7 @@ class TranslationTask(Task):
         valid_pairs: Sequence[Pair] | None = None,
     ) -> None:
         """The corpus is `pairs` if they are given, and otherwise the one that the settings name."""
+        settings = settings if settings.resume else settings.with_defaults(hold_out="source")
         data = settings.select(DataConfig)
         path = locate_data(data, bool(settings.resume)) if pairs is None else None
         sample = pairs is None and path is None
@@ -51,10 +52,7 @@ class TranslationTask(Task):
             corpus = open_corpus(path, data)
         else:
             settings = replace(settings, datapath=IN_PYTHON, dataset="")
-            valid = None if valid_pairs is None else in_memory(valid_pairs, "valid")
-            corpus = Corpus("pairs given in Python", in_memory(pairs, "train"), valid).with_held_out(settings.seed)
-            assert corpus.train
-            describe(corpus.train, data)
+            corpus = corpus_of_pairs(pairs, valid_pairs, data)
         if path and not settings.dataset:
             settings = replace(settings, datapath=str(path.resolve()))
             if not corpus.train:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from transept.core.data.cache import digest
 from transept.core.data.config import DataConfig
 from transept.core.data.tokenizers import Tokenizer
-from transept.mt.data.corpus import Split
 from transept.mt.data.lexicon import Lexicon, Word
 from transept.mt.data.notes import Notes
 from transept.mt.data.pairs import Pair
+from transept.mt.data.split import Split
 from transept.mt.documents.markers import assign_markers, is_marked_number, model_text, plain_spaces
 from transept.mt.documents.numbers import numbers_to_keep
 from transept.mt.documents.spans import Kind, Span, masked, protected_spans
@@ -41,9 +41,11 @@ def augmented(split: Split, tokenizers: Sequence[Tokenizer], config: DataConfig,
             lengths = (len(tokenizer.encode([text])[0]) for tokenizer, text in zip(tokenizers, changed))
             yield changed if changed != pair and max(lengths) <= config.max_length else pair
 
-    # As its one shard, the original gives the count without another reading.
     return Split(
-        split.name, read, lambda: digest("augmented", VERSION, split.key, languages, share, config.seed), (split,)
+        split.name,
+        read,
+        lambda: digest("augmented", VERSION, split.key, languages, share, config.seed),
+        size=split.count,
     )
 
 

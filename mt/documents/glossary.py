@@ -9,7 +9,7 @@ from transept.core.data.config import DataConfig
 from transept.core.errors import UserError
 from transept.core.runtime.log import log
 from transept.mt.data.pairs import Pair, clean_text
-from transept.mt.data.tables import read_table
+from transept.mt.data.readers import read_pairs
 from transept.mt.documents.spans import Kind, Span
 
 MAX_TERM_CHARACTERS = 500
@@ -48,10 +48,10 @@ class Glossary:
 
     @classmethod
     def read(cls, path: str | Path, source_lang: str, target_lang: str, encoding: str = "utf-8") -> "Glossary":
-        """A TSV, CSV or JSON Lines table, read as a corpus's is."""
+        """A table, or any other file of pairs that a corpus may be."""
         config = DataConfig(source_lang=source_lang, target_lang=target_lang, encoding=encoding)
         try:
-            glossary = cls(read_table(Path(path).expanduser(), config))
+            glossary = cls(read_pairs(Path(path).expanduser(), config))
         except UserError as error:
             if "-columns" not in str(error) and "-datapath" not in str(error):
                 raise

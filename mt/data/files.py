@@ -91,10 +91,11 @@ def _open(source: Source, config: DataConfig, logged: bool) -> Split:
         return split
     if source.kind == TREE:
         read = partial(_read_tree, source.files, config)
-        return Split(str(source), read, lambda: digest([*map(file_digest, source.files)], how))
+        return Split(str(source), read, lambda: digest([*map(file_digest, source.files)], how), parsed_once=True)
     if len(source.files) == 1:
         by_lines = format_of(path) in (None, "delimited", "json_lines")
-        return Split(name, partial(read_pairs, path, config), lambda: digest(file_digest(path), how), by_lines=by_lines)
+        read = partial(read_pairs, path, config)
+        return Split(name, read, lambda: digest(file_digest(path), how), by_lines=by_lines, parsed_once=not by_lines)
     other = source.files[1]
     markup = [found for found in map(markup_of, source.files) if found]
     return Split(

@@ -87,11 +87,13 @@ def _other_formats(folder: File, files: list[File], has_text: bool) -> list[Sour
     catalogs_are_splits = (0, "train") in catalogs or not any(rank for rank, _ in catalogs)
     sources = []
     for path in files:
-        source, format = _whole(path), format_of(path)
-        if format == "po" and (split_named(source.stem)[0] or not catalogs_are_splits):
+        source = _whole(path)
+        if source.kind in _PLAIN_TABLES or (source.kind == "json" and has_text) or path.name.startswith("~$"):
+            continue  # the last is Excel's mark of an open workbook
+        if source.kind == "po" and (split_named(source.stem)[0] or not catalogs_are_splits):
             continue
-        if format not in (None, "sgml", "delimited", "json_lines") and not (format == "json_array" and has_text):
-            sources += [source] * (not path.name.startswith("~$"))  # Excel's mark of an open workbook
+        if (format := format_of(path)) not in (None, "sgml"):
+            sources.append(source)
         elif not format and is_archive(path) and Path(folder).is_dir():
             sources.append(Source(ARCHIVE_SUFFIX.sub("", path.name.lower()), (path,), ARCHIVE))
     return sources

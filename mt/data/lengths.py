@@ -9,7 +9,7 @@ from transept.mt.data.measures import has_text
 
 MAX_RATIO = 3.0  # times the corpus's usual ratio, either way
 _SLACK = 10  # characters that are added to both sides, as the ratios of short texts mean little
-_WINDOW = 32  # pairs
+_WINDOW, _LONGEST_LIST = 32, 500  # pairs
 _SWITCH_COST = 12.0  # the evidence, in nats, that it takes to open or to close a stretch
 _MAX_EVIDENCE = 2.0  # that one pair can give
 _MAX_SHIFT, _SHIFT_PAIRS = 10, 100  # the shifts that are tried, and on how many pairs
@@ -40,11 +40,14 @@ def misaligned(measures: np.ndarray) -> np.ndarray:
     narrow = np.clip(narrow, 0.2 * wide, 0.42 * wide)  # in case hardly any of it is aligned
     evidence = (errors * (1 / narrow - 1 / wide) - np.log(wide / narrow)).clip(max=_MAX_EVIDENCE)
     for start, end in stretches(_likelier_misaligned(evidence)):
-        # A list of like items may have an unusual ratio throughout, but a steady one.
-        ratios = target[start:end] - source[start:end]
-        unsteady = np.abs(ratios - np.median(ratios)).mean() > (narrow + wide) / 2
-        if unsteady and _correlation(source[start:end], target[start:end]) < 0.5:
-            mask[rows[_first_shifted(source, target, start, end)] : rows[end - 1] + 1] = True
+        head = slice(start, min(end, start + _SHIFT_PAIRS))
+        if shift := _shift(source[head], target[head]):
+            mask[rows[_first_shifted(source, target, start, end, shift)] : rows[end - 1] + 1] = True
+            continue
+        # In a list of dates or names, the lines are short, and their lengths say little about each other.
+        is_list = end - start < _LONGEST_LIST and source[start:end].mean() < source.mean() + np.log(0.7)
+        if not is_list and _correlation(source[start:end], target[start:end]) < 0.5:
+            mask[rows[start] : rows[end - 1] + 1] = True
     return mask
 
 
@@ -61,16 +64,13 @@ def likely_shift(measures: np.ndarray) -> int:
 
 def _shift(source: np.ndarray, target: np.ndarray) -> int:
     inner = slice(_MAX_SHIFT, -_MAX_SHIFT)
-    shifts = range(-_MAX_SHIFT, _MAX_SHIFT + 1) if len(source[inner]) >= _WINDOW // 2 else ()
+    shifts = range(-_MAX_SHIFT, _MAX_SHIFT + 1) if len(source[inner]) >= _WINDOW else ()
     fits = {shift: _correlation(source[inner], np.roll(target, -shift)[inner]) for shift in shifts}
     return max((shift for shift, fit in fits.items() if fit > 0.7), key=fits.__getitem__, default=0)
 
 
-def _first_shifted(source: np.ndarray, target: np.ndarray, start: int, end: int) -> int:
-    """A stretch's start, found more exactly where its shift is known: from there on, the shifted targets fit better."""
-    head = slice(start, min(end, start + _SHIFT_PAIRS))
-    if not (shift := _shift(source[head], target[head])):
-        return start
+def _first_shifted(source: np.ndarray, target: np.ndarray, start: int, end: int, shift: int) -> int:
+    """A stretch's start, found more exactly from its shift: from there on, the shifted targets fit better."""
     near = np.arange(max(0, start - _WINDOW), min(end, start + _WINDOW))
     gains = np.abs(target.take(near + shift, mode="clip") - source[near]) - np.abs(target[near] - source[near])
     return int(near[np.cumsum(np.r_[0, gains[:-1]]).argmax()])

@@ -32,9 +32,10 @@ class Split:
     shards: tuple["Split", ...] = ()
     by_lines: bool = False  # whether each pair is a line of a file
     size: int | None = None  # the number of pairs, where that is known without reading them
+    parsed_once: bool = False  # whether the cache keeps the pairs as plain lines, because the format is slow to parse
 
     def read(self) -> Iterable[Pair]:
-        return self.reader(Notes())
+        return self._cached_pairs() if self.parsed_once else self.reader(Notes())
 
     @cached_property
     def key(self) -> str:
@@ -87,7 +88,11 @@ class Split:
 
     @cached_property
     def _folder(self) -> Path:
-        return cached_folder(digest("measures", self.key), self._take_survey)
+        return cached_folder(digest("measures", self.key, self.parsed_once), self._take_survey)
+
+    def _cached_pairs(self) -> Iterator[Pair]:
+        with (self._folder / "pairs").open(encoding="utf-8", newline="\n") as file:
+            yield from ((source[:-1], target[:-1]) for source, target in zip(file, file))
 
     def _take_survey(self, folder: Path) -> None:
         """The one reading that counts, measures and samples the pairs."""
@@ -95,8 +100,10 @@ class Split:
         sample: list[tuple[float, str, str]] = []  # the pairs with the lowest random keys, cut short
         pairs = iter(self.reader(notes))
         (folder / "measures").touch()
-        with progress("Reading", unit=" pairs", unit_scale=True) as bar:
+        with progress("Reading", unit=" pairs", unit_scale=True) as bar, (folder / "pairs").open("wb") as lines:
             while block := list(itertools.islice(pairs, _BLOCK_PAIRS)):
+                if self.parsed_once:
+                    lines.write("".join(f"{source}\n{target}\n" for source, target in block).encode())
                 append_array(folder / "measures", measure(block), MEASURES)
                 highest = sample[-1][0] if len(sample) == SAMPLE_PAIRS else 1.0
                 sample += [(key, s[:300], t[:300]) for s, t in block if (key := rng.random()) < highest]

@@ -41,6 +41,8 @@ def suffix_of(path: File) -> str:
 
 def format_of(path: File) -> str | None:
     """The name of the module that reads this file: by its suffix or, for .xml and .sgm, by its root element."""
+    if FORMATS.get(suffix_of(path)) == "json_lines" and re.match(rb"\s*\[\s*[\[{]", ascii_start(path)):
+        return "json_array"  # under the wrong name
     return root_format(path) if suffix_of(path) in ("xml", "sgm", "sgml") else FORMATS.get(suffix_of(path))
 
 

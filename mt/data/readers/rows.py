@@ -10,6 +10,7 @@ from transept.core.data.text import File
 from transept.core.errors import UserError
 from transept.mt.data.notes import Notes
 from transept.mt.data.pairs import Pair
+from transept.mt.data.readers import format_of
 from transept.mt.data.readers.columns import (
     Columns,
     is_header,
@@ -70,6 +71,8 @@ def _stripped(rows: Iterable[Row], notes: Notes) -> Iterator[Row]:
 def _find_header(path: File, head: list[Row], config: DataConfig) -> tuple[int, list[str], Columns | None]:
     """Where the data starts, the header if there is one, and the two columns that it names."""
     wide = [index for index, (_, cells) in enumerate(head) if len(cells) > 1]
+    if not wide and format_of(path) == "xlsx":
+        raise UserError(f"{path} has one column, but a table of pairs needs one for each language.")
     if not wide:
         raise UserError(
             f"{path} has one column, but a table of pairs needs two, separated by tabs. "

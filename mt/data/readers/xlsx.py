@@ -19,6 +19,8 @@ from transept.mt.data.readers.columns import named_columns
 from transept.mt.data.readers.extras import reading_with
 from transept.mt.data.readers.rows import LOOKAHEAD, TITLE_ROWS, Row, row_pairs
 
+_ERRORS = ("#N/A", "#NAME?", "#REF!", "#VALUE!")  # what a formula shows that found no translation
+
 
 def read(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:
     notes.unit = "row"
@@ -56,7 +58,7 @@ def _as_text(cell: Any) -> str:
     """What was typed into a cell that Excel then took for a number, a date or a truth value."""
     if isinstance(cell, datetime.datetime):
         return str(cell).removesuffix(" 00:00:00")
-    return "" if cell is None else f"{cell:.15g}" if isinstance(cell, float) else str(cell)
+    return "" if cell is None or cell in _ERRORS else f"{cell:.15g}" if isinstance(cell, float) else str(cell)
 
 
 class _RootReached(Exception):

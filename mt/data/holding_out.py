@@ -8,7 +8,7 @@ from transept.core.data.cache import cached_mask, cached_value, digest
 from transept.core.data.config import DataConfig
 from transept.core.errors import UserError
 from transept.core.runtime.log import log
-from transept.mt.data.measures import first_occurrences, is_among, marked
+from transept.mt.data.measures import CHUNK_PAIRS, first_occurrences, is_among, marked
 from transept.mt.data.split import Split
 
 MAX_HELD_OUT = 2000
@@ -47,7 +47,18 @@ def _draw_sources(train: Split, seed: int, splits: int) -> list[int]:
     """Rows with different sources. Each source has one chance, or the frequent ones would be lost to training."""
     firsts = first_occurrences(train.measures, train.count, lambda measures: measures["source"])
     count = int(firsts.sum())
-    return np.flatnonzero(firsts)[_draw(count, seed, splits)].tolist() if count > splits else []
+    return _nth_marked(firsts, np.array(_draw(count, seed, splits))).tolist() if count > splits else []
+
+
+def _nth_marked(mask: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """`np.flatnonzero(mask)[ranks]`, without the eight bytes a pair that it would take."""
+    rows, before = np.zeros_like(ranks), 0
+    for start in range(0, len(mask), CHUNK_PAIRS):
+        marks = start + np.flatnonzero(mask[start : start + CHUNK_PAIRS])
+        here = (before <= ranks) & (ranks < before + len(marks))
+        rows[here] = marks[ranks[here] - before]
+        before += len(marks)
+    return rows
 
 
 def _same_sources(train: Split, rows: list[int]) -> np.ndarray:

@@ -140,7 +140,8 @@ def test_repeats_are_found_across_chunks_passes_and_shards(seed, monkeypatch):
     assert checks.faulty(train, "duplicates").tolist() == [all(p) and p in pairs[:i] for i, p in enumerate(pairs)]
 
 
-def test_our_own_split_never_leaks():
+def test_our_own_split_never_leaks(monkeypatch):
+    monkeypatch.setattr("transept.mt.data.holding_out.CHUNK_PAIRS", 33)
     pairs = [(f"s{n}", f"t{n} {copy % 2}") for copy in range(5) for n in range(400)]
     corpus = open_corpus(table(pairs), DataConfig(hold_out="source"))
     train, valid, test = (Counter(source for source, _ in part.read()) for part in corpus.splits)

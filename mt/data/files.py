@@ -38,14 +38,6 @@ class Corpus:
     def splits(self) -> list[Split]:
         return [self.train, *self.held_out] if self.train else self.held_out
 
-    def with_held_out(self, seed: int) -> "Corpus":
-        from transept.mt.data.holding_out import hold_out
-
-        if self.valid or not self.train:
-            return self
-        (valid,), kept_out = hold_out(self.train, DataConfig(seed=seed), False)
-        return replace(self, train=self.train.where(self.train.name, kept_out, False), valid=valid)
-
 
 def read_corpus(path: File, config: DataConfig, logged: bool = False) -> Corpus:
     """The splits in `path`. If `logged`, the log says which files are used and which are left out."""

@@ -172,7 +172,7 @@ def test_the_split_by_rows_is_that_of_the_first_release():
 
 @pytest.mark.parametrize(("given", "leaks"), [({}, False), ({"hold_out": "row"}, True)])
 def test_a_run_keeps_its_split_when_it_resumes_and_is_evaluated(given, leaks, command):
-    path = table(copy_pairs(40) * 5)
+    path = table([(f"a {n}", f"b {n}") for n in range(40)] * 5)
     run = mt.train(datapath=str(path), **MICRO, **given, tokenizer="space", max_steps=1, drop="duplicates")
     assert mt.train(resume=str(run.folder), max_steps=2).summary["steps"] == 2
     assert ("repeat a held-out source" not in (run.folder / "logfile").read_text()) == leaks

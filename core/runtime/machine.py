@@ -13,8 +13,6 @@ import torch
 
 from transept.core.errors import UserError
 from transept.core.runtime import cgroups
-from transept.core.runtime.memory import is_out_of_memory as is_out_of_memory
-from transept.core.runtime.memory import out_of_memory_says as out_of_memory_says
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Splitting text into words and sentences by spaCy's rules, and joining words again.
+"""Splitting text into words by spaCy's rules, and joining words again.
 
 This file is copied beside exported models, so it imports nothing from Transept. A `language` here is spaCy's code.
 """
@@ -17,11 +17,9 @@ def _pipeline(language: str) -> Any:
     import spacy
 
     try:
-        pipeline = spacy.blank(language)
+        return spacy.blank(language)
     except ImportError:  # an unknown language, or one whose segmenter is a package of its own
-        pipeline = spacy.blank("xx")
-    pipeline.add_pipe("sentencizer")
-    return pipeline
+        return spacy.blank("xx")
 
 
 def has_rules(language: str) -> bool:
@@ -31,11 +29,6 @@ def has_rules(language: str) -> bool:
 
 def split_words(text: str, language: str) -> list[str]:
     return [token.text for token in _pipeline(language).tokenizer(text) if not token.is_space]
-
-
-def split_sentences(text: str, language: str) -> list[str]:
-    sentences = (sentence.text.strip() for sentence in _pipeline(language)(text).sents)
-    return [sentence for sentence in sentences if sentence]
 
 
 def join_words(words: list[str], language: str) -> str:

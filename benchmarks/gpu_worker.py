@@ -45,9 +45,8 @@ def measure(tree: str, settings: dict[str, Any], steps: int) -> dict[str, float]
     tokens, seconds = take(steps)
     results["tokensPerSecond"] = tokens / seconds
     if driven.task.settings.task == "mt":
-        source, target = (
-            int((side.lengths + 1).sum()) for side in (driven.task.train.source, driven.task.train.target)
-        )
+        pairs = driven.task.train[0] if isinstance(driven.task.train, list) else driven.task.train  # older releases
+        source, target = (int((side.lengths + 1).sum()) for side in (pairs.source, pairs.target))
         results["flopsPerSecond"] = product_flops(driven.model, source / target) * tokens / seconds
     if gpu:
         results["peakBytes"] = torch.cuda.max_memory_reserved()

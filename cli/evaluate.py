@@ -6,13 +6,13 @@ from typing import Any
 from transept.cli.flags import Parser, inference_options
 from transept.cli.held_out import add_data, held_out
 from transept.cli.hypotheses import add_hypotheses, score_hypotheses
-from transept.cli.search_flags import SEARCH, add_translation, chosen_model, search_options
+from transept.cli.search_flags import SEARCH, add_translation, chosen_model, direction, search_options
 from transept.core.errors import UserError
 from transept.core.runtime.files import to_json
 from transept.core.settings.loading import LENGTHS
 from transept.core.settings.options import flag
 
-_ONLY = {"mt": (*SEARCH, "lowercase"), "lm": (*LENGTHS, "max_batches")}
+_ONLY = {"mt": (*SEARCH, "lowercase", "source_lang", "target_lang"), "lm": (*LENGTHS, "max_batches")}
 
 
 def parser() -> Parser:
@@ -37,13 +37,18 @@ def run(arguments: list[str]) -> None:
 
     from transept.core.checkpoint.format import Checkpoint
     from transept.core.runtime.machine import tune_process
+    from transept.mt.directions import in_direction
 
     tune_process()
     args.trained_model = chosen_model(args)
-    settings = Checkpoint.load(args.trained_model).settings
+    checkpoint = Checkpoint.load(args.trained_model)
+    settings = checkpoint.settings
     other = "lm" if settings.task == "mt" else "mt"
     if idle := [name for name in _ONLY[other] if getattr(args, name, None) not in (None, False)]:
         raise UserError(f"{flag(idle[0])} is for -task {other}, and this model is not.")
+    if settings.task == "mt":
+        settings = in_direction(checkpoint, **direction(args)).settings
+        args.source_lang, args.target_lang = settings.source_lang, settings.target_lang
     splits = held_out(args, settings)
     results = _translation(args, splits) if settings.task == "mt" else _language(args, splits)
     if args.json:
@@ -67,7 +72,7 @@ def run(arguments: list[str]) -> None:
 def _translation(args: argparse.Namespace, splits: dict[str, Any]) -> dict[str, Any]:
     from transept.mt import Translator, evaluate
 
-    translator = Translator.load(args.trained_model, **inference_options(args))
+    translator = Translator.load(args.trained_model, **inference_options(args), **direction(args))
     search = search_options(args)
     if args.glossary is not None:
         search["glossary"] = translator.glossary(args.glossary, getattr(args, "encoding", "utf-8"))

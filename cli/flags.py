@@ -60,13 +60,15 @@ class Parser(argparse.ArgumentParser):
     def switch(self, name: str, help: str) -> None:
         self.flag(name, help, action="store_true")
 
-    def setting(self, name: str, group: Any = None, help: str = "") -> None:
+    def setting(self, name: str, group: Any = None, help: str = "", several: bool = False) -> None:
         """Add the flag of a run's setting. It stays text, and absent unless given: the settings check it."""
         spec = OPTIONS[name]
         options: dict[str, Any] = {"default": argparse.SUPPRESS}
         options["metavar"] = "|".join(map(str, spec.metadata["choices"])) or _METAVARS.get(spec.type, "TEXT")
         if spec.type is bool:
             options |= {"nargs": "?", "const": True, "metavar": "True|False"}
+        elif several:
+            options["nargs"] = "+"
         elif is_list(spec):
             options |= {"nargs": "+" if spec.default else "*", "metavar": "V"}
         default = f" (default: {show(spec.default)})" if spec.default or spec.type is bool else ""
@@ -76,7 +78,7 @@ class Parser(argparse.ArgumentParser):
         for settings in GROUPS:
             group = self.add_argument_group(settings.__doc__)
             for spec in fields(settings):
-                self.setting(spec.name, group)
+                self.setting(spec.name, group, several=spec.name == "datapath")
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
         known = self._option_string_actions

@@ -44,7 +44,6 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
     Where there are several references, each pair goes on with the others.
     """
     from transept.core.data.datasets import locate_data
-    from transept.core.data.languages import best_matches
     from transept.core.settings.loading import load_settings
 
     given = load_settings(**{name: getattr(args, name) for name in _DATA_SETTINGS if name in args})
@@ -52,8 +51,6 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
     if given.datapath and Path(given.datapath).resolve() == Path(trained.datapath):
         fresh = given.given
     s = trained.select(DataConfig, **{name: getattr(given, name) for name in fresh})
-    if "target_lang" in args and (s.task == "lm" or not best_matches(args.target_lang, [s.target_lang])):
-        raise UserError(f"This model does not translate into {args.target_lang}. Leave out -targetLang.")
     if args.source or args.reference:
         if given.datapath or given.dataset or args.split or (given.columns and (args.reference or s.task == "lm")):
             raise UserError("Give -source, or a corpus with -datapath and -split, but not both.")

@@ -16,7 +16,6 @@ _USED = ("hypotheses", "reference", "target_lang", "encoding", "lowercase", "jso
 def add_hypotheses(parser: Parser) -> None:
     group = parser.add_argument_group("Scoring translations, with no model")
     parser.flag("hypotheses", "files of translations; each is tested against the first", group, nargs="+")
-    parser.setting("target_lang", group, help="their language, which chooses BLEU's tokenizer")
 
 
 def score_hypotheses(args: argparse.Namespace, parser: Parser) -> None:

@@ -13,6 +13,10 @@ SEARCH = ("beam", "length_penalty", "sentences", "glossary", "max_output_ratio",
 
 def add_translation(parser: Parser) -> None:
     add_inference(parser, "the newest run under models/")
+    parser.setting(
+        "target_lang", help="the language to translate into, if the model has several; or that of -hypotheses"
+    )
+    parser.setting("source_lang", help="and the language to translate from")
     parser.flag("beam", "hypotheses kept; 1, the default, is greedy", type=int)
     parser.flag("length_penalty", "beam scores are divided by length to this power (default: 1)", type=float)
     parser.flag("batch_size", "tokens a batch (default: suits the device)", type=int)
@@ -32,6 +36,10 @@ def search_options(args: argparse.Namespace) -> dict[str, Any]:
         raise UserError("-seed has no effect without sampling. Add -temperature or -topK.")
     options = {name: getattr(args, name) for name in (*SEARCH, "batch_size")}
     return {name: value for name, value in options.items() if value is not None}
+
+
+def direction(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("source_lang", "target_lang") if name in args}
 
 
 def chosen_model(args: argparse.Namespace) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transept.cli.flags import Parser, inference_options
-from transept.cli.search_flags import add_translation, chosen_model, search_options
+from transept.cli.search_flags import add_translation, chosen_model, direction, search_options
 from transept.cli.streams import input_groups, output_writer, refuse_overwrite
 from transept.core.data.text import plain_name, read_bytes, read_lines
 from transept.core.errors import UserError
@@ -57,7 +57,7 @@ def run(arguments: list[str]) -> None:
     model = chosen_model(args)
     refuse_overwrite(args.output, args.input, args.prefixes, args.score, args.glossary, checkpoint_path(model))
     tune_process()
-    translator = Translator.load(model, **inference_options(args))
+    translator = Translator.load(model, **inference_options(args), **direction(args))
     if translator.description != "fp32":
         log.info(f"Running as {translator.description}.")
     if args.glossary is not None:

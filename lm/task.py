@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from transept.core.attention import build_attention
 from transept.core.attention.adaptive import span_metrics
 from transept.core.attention.config import AttentionConfig
+from transept.core.checkpoint.format import Checkpoint
 from transept.core.data.cache import digest
 from transept.core.data.config import DataConfig
 from transept.core.data.datasets import IN_PYTHON, locate_data
-from transept.core.data.tokenizers import Tokenizer
 from transept.core.errors import UserError
 from transept.core.runtime.log import log
 from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
+from transept.core.settings.data import NEW_RUN
 from transept.core.training.task import Batch, Memory, Task
 from transept.core.transformer.config import ModelConfig
 from transept.lm.corpus import open_corpus, split_text
@@ -29,10 +30,9 @@ from transept.lm.windows import WindowConfig, WindowStream
 
 
 class LanguageTask(Task):
-    def __init__(
-        self, settings: Settings, tokenizers: list[Tokenizer] | None, ranks: Ranks, text: str | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, start: Checkpoint | None, ranks: Ranks, text: str | None = None) -> None:
         """The corpus is `text` if it is given, and otherwise the one that the settings name."""
+        settings = settings if settings.resume else settings.with_defaults(**NEW_RUN)
         s, self.ranks = with_task_defaults(settings), ranks
         data = s.select(DataConfig)
         path = locate_data(data, bool(s.resume)) if text is None else None
@@ -47,7 +47,7 @@ class LanguageTask(Task):
             s = replace(s, datapath=str(path.resolve()))
         elif text is not None:
             s = replace(s, datapath=IN_PYTHON, dataset="")
-        self.tokenizers = tokenizers or [text_tokenizer(splits["train"], data)]
+        self.tokenizers = start.tokenizers if start else [text_tokenizer(splits["train"], data)]
         self.train, self.valid = (tokenize(splits[name], self.tokenizers[0]) for name in ("train", "valid"))
         counts = f"{len(self.train):,} training and {len(self.valid):,} validation tokens"
         log.info(f"{self.label}: {counts}, and a vocabulary of {len(self.tokenizers[0]):,}.")

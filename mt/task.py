@@ -1,116 +1,123 @@
 """Translation, as the trainer sees it."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from transept.core.attention.adaptive import span_metrics
-from transept.core.data.cache import cached_value, digest
+from transept.core.checkpoint.format import Checkpoint
+from transept.core.data.cache import digest
 from transept.core.data.config import DataConfig
-from transept.core.data.datasets import IN_PYTHON, locate_data
+from transept.core.data.datasets import IN_PYTHON
 from transept.core.data.tokenizers import Tokenizer
 from transept.core.runtime.log import log
 from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
-from transept.core.training.task import Batch, Memory, Task
+from transept.core.training.task import Batch, BatchStream, Memory, Task
 from transept.core.transformer.config import ModelConfig
 from transept.mt.data.augment import augmented
-from transept.mt.data.batching import BatchPlan, PackedStream, PaddedStream, collate
-from transept.mt.data.corpus import corpus_of_pairs, no_split, open_corpus
+from transept.mt.data.batching import PackedStream, PaddedStream
+from transept.mt.data.mixing import MixtureStream, mixture_shares
 from transept.mt.data.pairs import Pair
-from transept.mt.data.tokenized import corpus_tokenizers, tokenize
-from transept.mt.decoding.translator import TextConfig, Translator
+from transept.mt.data.split import Split
+from transept.mt.data.tokenized import tokenize
+from transept.mt.decoding.translator import TextConfig
+from transept.mt.directions import tokenizers_into
 from transept.mt.model import Transformer, build_model
-from transept.mt.recipes import with_augmentation, with_corpus_habits, with_model_type
-from transept.mt.scoring import corpus_bleu
+from transept.mt.model_types import with_model_type
+from transept.mt.parts import Part, open_parts
+from transept.mt.recipes import with_augmentation, with_corpus_habits, with_data_defaults
+from transept.mt.validation import Validator
+from transept.mt.vocabulary import run_tokenizers, with_vocabulary
 
-VALID_BATCH_TOKENS = 4096
+SAMPLES = 5
 
 
 class TranslationTask(Task):
     def __init__(
         self,
         settings: Settings,
-        tokenizers: list[Tokenizer] | None,
+        start: Checkpoint | None,
         ranks: Ranks,
         pairs: Sequence[Pair] | None = None,
         valid_pairs: Sequence[Pair] | None = None,
     ) -> None:
-        """The corpus is `pairs` if they are given, and otherwise the one that the settings name."""
-        settings = settings if settings.resume else settings.with_defaults(hold_out="source")
-        data = settings.select(DataConfig)
-        path = locate_data(data, bool(settings.resume)) if pairs is None else None
-        sample = pairs is None and path is None
-        if sample:
-            log.info(
-                "No data was given, and there is no data/: training on the built-in synthetic English-French sample."
-            )
-        if pairs is None:
-            corpus = open_corpus(path, data)
+        """The first corpus is `pairs` if they are given, and otherwise the one that the settings name."""
+        s, self.ranks = with_data_defaults(settings), ranks
+        parts = open_parts(s.select(DataConfig), bool(s.resume), None if pairs is None else (pairs, valid_pairs))
+        trained, splits = [part for part in parts if part.train], [part.train for part in parts if part.train]
+        self.label = " + ".join(part.name for part in trained)
+        s = _with_paths(s, parts[0], in_python=pairs is not None)
+        sample = pairs is None and not parts[0].path and not s.mix_with
+        count, length = sum(split.count for split in splits), _tokens_a_pair(splits) if s.max_minutes else 0
+        s = with_model_type(s, count, ranks.device, sample, length, ranks.size)
+        if start and start.training:
+            self.tokenizers = start.tokenizers
         else:
-            settings = replace(settings, datapath=IN_PYTHON, dataset="")
-            corpus = corpus_of_pairs(pairs, valid_pairs, data)
-        if path and not settings.dataset:
-            settings = replace(settings, datapath=str(path.resolve()))
-            if not corpus.train:
-                raise no_split(path, "train", data)
-        assert corpus.train and corpus.valid
-        self.ranks, self.label = ranks, corpus.label
-        s = with_model_type(settings, corpus.train.count, ranks.device, sample)
-        self.tokenizers = tokenizers or corpus_tokenizers(corpus.train, s.select(DataConfig))
+            self.tokenizers = run_tokenizers(splits, s.select(DataConfig), start.tokenizers if start else None)
         s = with_augmentation(s, self.tokenizers)
-        train = augmented(corpus.train, self.tokenizers, s.select(DataConfig), s.augment)
-        self.train, self.valid = (tokenize(split, self.tokenizers, s.max_length) for split in (train, corpus.valid))
-        self.settings = s = with_corpus_habits(s, corpus.train, self.train)
-        self.fingerprint = digest(self.train.key, self.valid.key)
-        texts, skipped = corpus.valid, set(self.valid.skipped.tolist())
-        listed = cached_value(digest("texts", texts.key), lambda: list(texts.read()))
-        self.valid_texts = [pair for index, pair in enumerate(listed) if index not in skipped]
-        stream = PackedStream if s.static_shapes else PaddedStream
-        self.batches = stream(self.train, self.tokenizers, ranks, s.batch_size, s.seed)
-        self.valid_plan = BatchPlan(self.valid, min(s.batch_size, VALID_BATCH_TOKENS), s.seed)
+        self.train, streams = [], list[BatchStream]()
+        for part, split in zip(trained, splits):
+            tokenizers, config = self._reading(part, s)
+            self.train.append(tokenize(augmented(split, tokenizers, config, s.augment), tokenizers, s.max_length))
+            stream = PackedStream if s.static_shapes else PaddedStream
+            streams.append(stream(self.train[-1], tokenizers, ranks, s.batch_size, s.seed))
+        self.settings = s = with_corpus_habits(s, splits, self.train)
+        self.validators = {
+            part.name: Validator(part.valid, *self._reading(part, s), s.select(TextConfig), s.batch_size)
+            for part in parts
+        }
+        keys = ((train.key, self.validators[part.name].pairs.key) for part, train in zip(trained, self.train))
+        self.fingerprint = digest(*(key for pair in keys for key in pair))
+        sizes = [stream.steps_per_epoch for stream in streams]
+        self.shares = mixture_shares(sizes, [part.corpus for part in trained], s.weights, s.mix_temperature)
+        self.batches = MixtureStream(streams, self.shares) if len(streams) > 1 else streams[0]
+        if len(streams) > 1:
+            listed = (f"{part.name} {share:.0%}" for part, share in zip(trained, self.shares))
+            log.info(f"Shares of the steps: {', '.join(listed)}.")
+
+    def _reading(self, part: Part, s: Settings) -> tuple[list[Tokenizer], DataConfig]:
+        source, target = part.config.source_lang, part.config.target_lang
+        return tokenizers_into(target, self.tokenizers), s.select(DataConfig, source_lang=source, target_lang=target)
 
     def build_model(self) -> Transformer:
         return build_model(ModelConfig.of(self.settings), self.tokenizers)
+
+    def starting_weights(self, start: Checkpoint) -> dict[str, Tensor]:
+        return with_vocabulary(start.weights, start.tokenizers, self.tokenizers)
 
     def forward(self, model: Any, batch: Batch, memory: Memory) -> tuple[Tensor, Memory]:
         return (model.forward_packed if self.settings.static_shapes else model)(*batch.inputs), []
 
     def validate(self, model: Transformer, max_batches: int) -> dict[str, Any]:
-        # Batches are sorted by length, so a capped validation takes them from all over.
-        count = min(max_batches or len(self.valid_plan), len(self.valid_plan))
-        chosen = [self.valid_plan.in_order((2 * i + 1) * len(self.valid_plan) // (2 * count)) for i in range(count)]
-        loss, correct, tokens, pairs = 0.0, 0, 0, []
-        for rows in chosen[self.ranks.rank :: self.ranks.size]:
-            batch = collate(self.valid, self.tokenizers, rows).map(lambda x: x.to(self.ranks.device))
-            losses, hits = model.output.score(batch.pick(model(*batch.inputs)), batch.targets)
-            loss, correct, tokens = (loss + float(losses.double().sum()), correct + int(hits.sum()), tokens + len(hits))
-            pairs += [self.valid_texts[row] for row in rows]
-        hypotheses, references = zip(*itertools.chain(*self.ranks.gather(self._translated(model, pairs))))
-        bleu = corpus_bleu(hypotheses, references, self.settings.target_lang)
-        totals = self.ranks.reduce([loss, correct, tokens])
-        return {
-            "loss": totals[0] / totals[2],
-            "bleu": bleu,
-            "accuracy": totals[1] / totals[2],
-            "tokens": int(totals[2]),
-            **span_metrics(model),
-        }
+        """With several parts, each has its scores under its name, and the run's own are their mean by share."""
+        parts = {name: validator.scores(model, self.ranks, max_batches) for name, validator in self.validators.items()}
+        trained = list(zip(parts.values(), self.shares))  # those that are only validated on come last
+        means = {key: sum(scores[key] * share for scores, share in trained) for key in ("loss", "bleu", "accuracy")}
+        tokens = sum(scores["tokens"] for scores, _ in trained)
+        return means | {"tokens": tokens} | (parts if len(parts) > 1 else {}) | span_metrics(model)
 
     def samples(self, model: Transformer) -> list[dict[str, str]]:
-        pairs = self.valid_texts[:5]
-        translated = zip(pairs, self._translated(model, pairs))
-        return [
-            {"source": source, "reference": reference, "translation": text}
-            for (source, _), (text, reference) in translated
-        ]
+        trained = list(self.validators.values())[: len(self.shares)]
+        return [sample for validator in trained for sample in validator.samples(model, -(-SAMPLES // len(trained)))]
 
-    def _translated(self, model: Transformer, pairs: list[Pair]) -> list[Pair]:
-        """Each pair's greedy translation, with its reference."""
-        s = self.settings
-        translator = Translator(model, self.tokenizers, s.select(DataConfig), text=s.select(TextConfig))
-        translator.warns = False  # a model that is still learning meets the length limit all the time
-        return list(zip(translator.translate([source for source, _ in pairs]), (target for _, target in pairs)))
+
+def _tokens_a_pair(splits: list[Split]) -> float:
+    """An estimate from before there is a vocabulary: a subword has about four bytes."""
+    targets = [target for split in splits for _, target in split.sample]
+    return 1 + sum(len(target.encode()) for target in targets) / (4 * max(1, len(targets)))
+
+
+def _with_paths(s: Settings, first: Part, in_python: bool) -> Settings:
+    """The settings with the corpora's absolute paths, by which the run finds them again from any folder."""
+    if in_python:
+        s = replace(s, datapath=IN_PYTHON, dataset="")
+    elif first.path and not s.dataset:
+        s = replace(s, datapath=str(first.path.resolve()))
+    mixed, validated = (
+        tuple(str(Path(p).expanduser().resolve()) for p in paths) for paths in (s.mix_with, s.also_validate)
+    )
+    return replace(s, mix_with=mixed, also_validate=validated)

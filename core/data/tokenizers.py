@@ -1,6 +1,7 @@
 """Text to token numbers and back. A tokenizer's `state` is plain data, which a checkpoint holds."""
 
 import base64
+import copy
 import io
 import os
 import re
@@ -8,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import sentencepiece
 
@@ -44,6 +45,29 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
 
+    @property
+    def tags(self) -> list[str]:
+        """The languages of a model that has several targets. Their tokens are the last ones."""
+        return self.state.get("tags", [])
+
+    def with_tags(self, languages: Sequence[str]) -> Self:
+        """A copy with a token for each of these languages too."""
+        tagged, new = copy.copy(self), [language for language in dict.fromkeys(languages) if language not in self.tags]
+        tagged.pieces = [*self.pieces, *(f"<2{language}>" for language in new)]
+        tagged.state = self.state | {"tags": [*self.tags, *new]} if new else self.state
+        return tagged
+
+    def starting_with(self, tag: str) -> Self:
+        """A copy whose sentences start with a language's token, which tells the decoder what to write."""
+        tagged = copy.copy(self)
+        tagged.bos_id = len(self) - len(self.tags) + self.tags.index(tag)
+        return tagged
+
+    def _printed(self, tokens: Sequence[int]) -> list[int]:
+        """The tokens without padding, markers and tags."""
+        end = len(self) - len(self.tags)
+        return [token for token in tokens if token < end and token not in (BLANK, BOS, EOS)]
+
     def unknown_characters(self, lines: Sequence[str]) -> int:
         """How many characters of `lines` are encoded as the unknown token, and so are lost."""
         return 0
@@ -71,7 +95,7 @@ class SubwordTokenizer(Tokenizer):
         return [[self._our_ids.get(i, UNK) for i in row] for row in encoded] if self._renumbered else encoded
 
     def decode(self, tokens: Sequence[int]) -> str:
-        native = [self._native_ids[token] for token in tokens if token not in (BLANK, BOS, EOS)]
+        native = [self._native_ids[token] for token in self._printed(tokens)]
         return self._processor.decode(native).replace(_STAND_IN, _SPACE_MARK) if native else ""
 
     def unknown_characters(self, lines: Sequence[str]) -> int:
@@ -95,7 +119,7 @@ class VocabularyTokenizer(Tokenizer):
         return [[token_id(unit, UNK) for unit in _units(self.kind, line, self.language)] for line in lines]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        units = [self.pieces[token] for token in tokens if token not in (BLANK, BOS, EOS)]
+        units = [self.pieces[token] for token in self._printed(tokens)]
         if self.kind == "word":
             return join_words(units, self.language)
         return ("" if self.kind == "char" else " ").join(units)
@@ -118,15 +142,20 @@ class ByteTokenizer(Tokenizer):
         return [[byte + self.reserved for byte in line.encode()] for line in lines]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return bytes(token - self.reserved for token in tokens if token >= self.reserved).decode(errors="replace")
+        return bytes(token - self.reserved for token in tokens if 0 <= token - self.reserved < 256).decode(
+            errors="replace"
+        )
 
 
 def restore_tokenizer(state: dict[str, Any]) -> Tokenizer:
+    tokenizer: Tokenizer
     if state["kind"] == "subword":
-        return SubwordTokenizer(base64.b64decode(state["model"]))
-    if state["kind"] == "byte":
-        return ByteTokenizer(state["reserved"])
-    return VocabularyTokenizer(state["kind"], state["pieces"], state["language"])
+        tokenizer = SubwordTokenizer(base64.b64decode(state["model"]))
+    elif state["kind"] == "byte":
+        tokenizer = ByteTokenizer(state["reserved"])
+    else:
+        tokenizer = VocabularyTokenizer(state["kind"], state["pieces"], state["language"])
+    return tokenizer.with_tags(state.get("tags", []))
 
 
 def read_tokenizer(path: str) -> Tokenizer:

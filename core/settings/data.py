@@ -18,6 +18,15 @@ class DataSettings:
     task: str = option("mt", "translation or language modelling", choices=("mt", "lm"), fixed=True)
     datapath: str = option("", "a folder of splits, or one file to split (default: data/)", adjustable=True)
     dataset: str = option("", "download a public corpus: multi30k or tinyshakespeare", adjustable=True)
+    mix_with: tuple[str, ...] = option((), "further corpora; -datapath A B is short for it", when=MT, adjustable=True)
+    weights: tuple[float, ...] = option((), "each corpus's share of the steps (default: by its size)", when=MT)
+    mix_temperature: float = option(
+        1.0, "shares follow size to the power 1 / this, so more evens them out (with -directions: 3)", low=1, when=MT
+    )
+    also_validate: tuple[str, ...] = option(
+        (), "corpora that are only validated on (with -initFrom: the model's own)", when=MT, adjustable=True
+    )
+    directions: tuple[str, ...] = option((), "several language pairs in one model, as en-fr en-de", when=MT)
     source_lang: str = option("en", "language to translate from", when=MT)
     target_lang: str = option("fr", "language to translate into", when=MT)
     columns: tuple[str, ...] = option((), "a table's source and target columns, by name or from 1", when=MT)
@@ -39,6 +48,13 @@ class DataSettings:
     )
     vocab_size: int = option(0, "most entries in the vocabulary; 0 suits the corpus", fixed=True)
     joint_vocab: bool = option(True, "one vocabulary for both languages", when=MT, fixed=True)
+    target_vocab_size: int = option(
+        0,
+        "most entries in the target's vocabulary; 0 follows -vocabSize",
+        when=MT | {"joint_vocab": (False,)},
+        fixed=True,
+    )
+    grow_vocab: int = option(0, "with -initFrom, add up to this many entries learned from the new corpus", when=MT)
     max_length: int = option(256, "longest sentence, in tokens", low=4, high=65536, when=MT, fixed=True)
     split_shares: tuple[float, ...] = option((90.0, 5.0, 5.0), "train, valid and test shares of one file", when=LM)
     context: int = option(128, "tokens predicted in each sequence (the target length)", low=1, when=LM)

@@ -20,7 +20,7 @@ DEFAULT_DATA = Path("data")
 LIMITS = ("epochs", "max_steps", "max_minutes")
 # What may differ from training when a language model is opened.
 LENGTHS = ("context", "mem_len", "ext_len", "same_length", "clamp_len", "hash_rounds")
-_CORPUS = ("datapath", "dataset")
+_CORPUS = ("datapath", "dataset", "mix_with")
 DROPOUTS = ("attention_dropout", "embedding_dropout", "residual_dropout", "activation_dropout")
 _DIMENSIONS = ("layers", "encoder_layers", "decoder_layers", "d_model", "heads", "d_head", "d_ff")
 
@@ -36,18 +36,21 @@ _SUPERSEDES = {
     "heads": ("d_head",),
     "context": ("max_positions",),
     "max_length": ("max_positions",),
-    "tokenizer": ("vocab_size",),
+    "tokenizer": ("vocab_size", "target_vocab_size"),
+    "vocab_size": ("target_vocab_size",),
     "sampled_softmax": ("cutoffs", "div_val", "tie_projections"),
     "optimizer": ("lr", "weight_decay"),
     "noam_factor": ("lr",),
-    "datapath": ("dataset",),
-    "dataset": ("datapath",),
+    "datapath": ("dataset", "mix_with", "weights"),
+    "dataset": ("datapath", "mix_with", "weights"),
+    "directions": ("source_lang", "target_lang"),
 }
 # config.toml may hold these only as comments. A run restarted from it then has no value to compare a flag with.
 _DERIVED = {"noam_factor", "d_head", "dropout", "layers", "encoder_layers", "decoder_layers"}
 # Flags that may not be given together.
-_EXCLUSIVE = [_CORPUS, ("lr", "noam_factor"), ("resume", "init_from")]
+_EXCLUSIVE = [("datapath", "dataset"), ("lr", "noam_factor"), ("resume", "init_from")]
 _EXCLUSIVE += [("init_from", initialisation) for initialisation in ("init_std", "span_init", "local_init")]
+_EXCLUSIVE += [("directions", side) for side in ("source_lang", "target_lang", "columns")]
 _EXCLUSIVE += [("profile", limit) for limit in LIMITS]
 # Where 0 or nothing means "choose for me", giving it is the same as giving nothing.
 _AUTOMATIC = (*_DIMENSIONS, *LIMITS, *_CORPUS, "max_positions", "vocab_size", "batch_size", "batch_split", "lr")
@@ -117,9 +120,19 @@ def inherited(settings: Settings, stored: Settings) -> Settings:
         raise UserError(f"-initFrom keeps the model's shape and vocabulary: {differences}. Leave these out.")
     kept = {"source_lang", "target_lang", "bucket_size", *LENGTHS} - {"ext_len"}
     if not (settings.datapath or settings.dataset or DEFAULT_DATA.is_dir()):  # its own corpus, rather than the sample
-        kept |= {*_CORPUS, "columns", "encoding", "split_shares", "seed"}
+        kept |= {*_CORPUS, "weights", "columns", "encoding", "split_shares", "seed"}
+    if settings.directions:
+        kept -= {"source_lang", "target_lang"}
+    elif not settings.given & {"source_lang", "target_lang"}:
+        kept.add("directions")
     taken = {name: getattr(stored, name) for name in (*fixed, *kept) if name in stored.given}
-    return replace(settings.with_defaults(**taken), given=settings.given | set(taken))
+    s = replace(settings.with_defaults(**taken), given=settings.given | set(taken))
+    # Fine-tuning shows what the model forgets, if its own corpus is still there and can be read and split as it was.
+    reading = ("task", "source_lang", "target_lang", "directions", "columns", "encoding", "seed")
+    if s.task == "mt" and all(getattr(s, name) == getattr(stored, name) for name in reading):
+        own = (path for path in (stored.datapath, *stored.mix_with) if path and Path(path).exists())
+        s = s.with_defaults(also_validate=tuple(own))
+    return s
 
 
 def to_toml(s: Settings) -> str:
@@ -135,13 +148,15 @@ def to_toml(s: Settings) -> str:
 
 def _escaped(value: Any) -> Any:
     """TOML is UTF-8, so the other bytes of a file's name are spelled as in \\xe9."""
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
     return value.encode(errors="surrogateescape").decode(errors="backslashreplace") if isinstance(value, str) else value
 
 
 def _unescaped(value: Any) -> Any:
     """Undo `_escaped`, but only if that names a file: on Windows, data\\xe9 is a path as it stands."""
     if not isinstance(value, str):
-        return value
+        return [_unescaped(item) for item in value] if isinstance(value, list) else value
     name = re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), value)
     return name if name != value and os.path.lexists(name) else value
 
@@ -160,6 +175,9 @@ def _typed(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
         if name in typed:
             raise UserError(f"{origin}{camel(name)} is set twice. Remove one.")
         try:
+            if name == "datapath" and isinstance(value, list | tuple) and value:
+                typed |= {"mix_with": checked(OPTIONS["mix_with"], value[1:])} if value[1:] else {}
+                value = value[0]
             typed[name] = checked(OPTIONS[name], value)
         except UserError as error:
             raise UserError(f"{origin}{error}") from None

@@ -81,15 +81,26 @@ class Reporter:
 
     def validation(self, where: dict[str, Any], results: dict[str, Any], best: bool) -> None:
         self._record("valid", where, results)
-        numbers = "  ".join(f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, float))
-        log.info(f"Validation at step {where['step']}, epoch {where['epoch']}:  {numbers}{'  (best)' if best else ''}")
+        log.info(f"Validation at step {where['step']}, epoch {where['epoch']}:  {_numbers(results)}{'  (best)' * best}")
+        for corpus, scores in by_corpus(results).items():
+            log.info(f"  {corpus}:  {_numbers(scores)}")
 
     def _record(self, split: str, where: dict[str, Any], values: dict[str, Any]) -> None:
         if self.metrics:
             self.metrics.append({"split": split, **where, **values})
-        for name, value in values.items():
-            if self.board and isinstance(value, float):
-                self.board.add_scalar(f"{split}/{name}", value, where["step"])
+        for group, scores in {split: values, **{f"{split}/{k}": v for k, v in by_corpus(values).items()}}.items():
+            for name, value in scores.items():
+                if self.board and isinstance(value, float):
+                    self.board.add_scalar(f"{group}/{name}", value, where["step"])
+
+
+def by_corpus(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each corpus's own scores, where a validation had several."""
+    return {name: scores for name, scores in results.items() if isinstance(scores, dict)}
+
+
+def _numbers(results: dict[str, Any]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, float))
 
 
 def require_tensorboard() -> Any:

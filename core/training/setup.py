@@ -16,7 +16,6 @@ from transept.core.attention import attention_backend
 from transept.core.attention.layouts import embed_layout
 from transept.core.checkpoint.format import LAST, Checkpoint
 from transept.core.checkpoint.run_folder import CONFIG, SUMMARY, claim_folder, refuse_restart, refuse_taken
-from transept.core.data.tokenizers import Tokenizer
 from transept.core.errors import UserError
 from transept.core.nn.native.library import library
 from transept.core.optim.optimizers import Optimizers
@@ -41,7 +40,7 @@ from transept.core.training.step_plan import plan_steps, with_compiling
 from transept.core.training.task import Task
 from transept.core.training.trainer import Trainer, TrainerConfig
 
-TaskMaker = Callable[[Settings, list[Tokenizer] | None, Ranks], Task]
+TaskMaker = Callable[[Settings, Checkpoint | None, Ranks], Task]
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ def _run_rank(settings: Settings, start: Checkpoint | None, make_task: TaskMaker
         # Messages wait here for the folder, which is made only once the data and the settings prove good.
         logfile = logging.handlers.MemoryHandler(capacity=1)
         stack.enter_context(attached(logfile))
-        task = make_task(settings, start.tokenizers if start else None, ranks)
+        task = make_task(settings, start, ranks)
         stack.enter_context(pinned_tf32(settings.tf32, ranks.device))
         stepper = stack.enter_context(closing(build_stepper(task, start)))
         folder = stack.enter_context(claim_folder(settings.out_dir, settings.resume)) if ranks.leads else None
@@ -152,7 +151,7 @@ def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
     precision = Precision(s.select(PrecisionSettings), ranks.device)
     plan = plan_steps(s, ranks.device, precision.kind, ranks.size)
     how = s.select(Preparation, scheme=scheme, compile_static=plan.compile_static)
-    prepare(model, how, ranks, start.weights if start else None)
+    prepare(model, how, ranks, task.starting_weights(start) if start else None)
     config = s.select(
         StepConfig, capturable=plan.capturable, cuda_graph=plan.cuda_graph, compile_static=plan.compile_static
     )

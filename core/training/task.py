@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from transept.core.checkpoint.format import Checkpoint
 from transept.core.data.tokenizers import Tokenizer
 from transept.core.nn.loss import Output
 from transept.core.runtime.ranks import Ranks
@@ -99,6 +100,9 @@ class Task(ABC):
 
     @abstractmethod
     def build_model(self) -> Model: ...
+
+    def starting_weights(self, start: Checkpoint) -> dict[str, Tensor]:
+        return start.weights
 
     def forward(self, model: nn.Module, batch: Batch, memory: Memory) -> tuple[Tensor, Memory]:
         """The hidden states, and the memory that the batch's rows carry to the next step."""

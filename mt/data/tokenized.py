@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,8 +29,11 @@ SAMPLE_PAIRS = 200_000
 MAX_CHARACTERS_A_TOKEN = 64  # a line longer than this allows is over-long, and is not even tokenized
 
 
-def corpus_tokenizers(train: Split, config: DataConfig) -> list[Tokenizer]:
-    """The source's tokenizer and the target's, learned from a sample of `train` or read from a file."""
+def corpus_tokenizers(train: Split | Sequence[Split], config: DataConfig) -> list[Tokenizer]:
+    """The source's tokenizer and the target's, learned from a sample of `train` or read from a file.
+
+    Several corpora each give an equal part of the sample, as far as they can, so that a small one is not drowned.
+    """
     if config.tokenizer == "byte" or config.tokenizer not in KINDS:
         if config.vocab_size or not config.joint_vocab:
             raise UserError(
@@ -39,23 +43,25 @@ def corpus_tokenizers(train: Split, config: DataConfig) -> list[Tokenizer]:
 
     languages = config.source_lang, config.target_lang
 
-    def learn() -> list[dict[str, object]]:
-        rng, share = random.Random(0), SAMPLE_PAIRS / max(1, train.count)
-        pairs = [pair for pair in train.read() if rng.random() < share and all(pair)]
-        if not pairs:
-            raise UserError(f"{train.name} has no pair with text on both sides.")
-        texts = [(language, [pair[side] for pair in pairs]) for side, language in enumerate(languages)]
-        groups = [texts] if config.joint_vocab else [texts[:1], texts[1:]]
-        return [
-            tokenizer.state
-            for group in groups
-            for tokenizer in learn_tokenizers(config.tokenizer, group, config.vocab_size)
-        ]
+    splits = [train] if isinstance(train, Split) else train
+    sizes = [config.vocab_size, config.target_vocab_size or config.vocab_size]
 
-    how = (config.tokenizer, config.vocab_size, config.joint_vocab, *languages)
-    tokenizers = [restore_tokenizer(state) for state in cached_value(digest("tokenizers", train.key, how), learn)]
-    if (size := min(map(len, tokenizers))) < config.vocab_size and config.tokenizer != "char":
-        log.info(f"The corpus fills a vocabulary of {size:,}, smaller than the {config.vocab_size:,} asked for.")
+    def learn() -> list[dict[str, object]]:
+        rng, pairs = random.Random(0), []
+        for split in splits:
+            share = SAMPLE_PAIRS / len(splits) / max(1, split.count)
+            pairs += [pair for pair in split.read() if rng.random() < share and all(pair)]
+        if not pairs:
+            raise UserError(f"{splits[0].name} has no pair with text on both sides.")
+        texts = [(language, [pair[side] for pair in pairs]) for side, language in enumerate(languages)]
+        groups = zip([texts] if config.joint_vocab else [texts[:1], texts[1:]], sizes)
+        return [t.state for group, size in groups for t in learn_tokenizers(config.tokenizer, group, size)]
+
+    key = digest("tokenizers", [split.key for split in splits], config.tokenizer, sizes, config.joint_vocab, languages)
+    tokenizers = [restore_tokenizer(state) for state in cached_value(key, learn)]
+    for size, wanted in dict.fromkeys(zip(map(len, tokenizers), sizes)):
+        if size < wanted and config.tokenizer != "char":
+            log.info(f"The corpus fills a vocabulary of {size:,}, smaller than the {wanted:,} asked for.")
     for tokenizer in tokenizers:
         warn_of_missing_rules(tokenizer)
     return tokenizers

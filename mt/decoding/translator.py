@@ -19,6 +19,7 @@ from transept.mt.decoding.batched import BatchedModel, Request
 from transept.mt.decoding.lines import LineError, checked_lines, margins
 from transept.mt.decoding.options import SearchOptions
 from transept.mt.decoding.stand_ins import copied_words
+from transept.mt.directions import in_direction
 from transept.mt.documents.alphabet import Alphabet
 from transept.mt.documents.glossary import Glossary
 from transept.mt.documents.markers import plain_spaces
@@ -80,9 +81,14 @@ class Translator:
         device: str | None = None,
         weight_bits: int | None = None,
         activation_bits: int | None = None,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
     ) -> "Translator":
-        """Open a checkpoint or a run's folder. `mode` is full, half, int8 or custom; by default, as trained."""
-        checkpoint = Checkpoint.load(path, "mt")
+        """Open a checkpoint or a run's folder. `mode` is full, half, int8 or custom; by default, as trained.
+
+        The languages choose among a model's directions; by default it is the first.
+        """
+        checkpoint = in_direction(Checkpoint.load(path, "mt"), source_lang, target_lang)
         model, description = load_model(checkpoint, build_model, mode, device, weight_bits, activation_bits)
         s = checkpoint.settings
         return cls(model, checkpoint.tokenizers, s.select(DataConfig), description, s.select(TextConfig))

@@ -23,6 +23,7 @@ from transept.core.settings import Settings
 from transept.core.settings.model import ROTARY
 from transept.core.transformer.config import ModelConfig
 from transept.core.transformer.layers import Layer
+from transept.mt.directions import in_direction
 from transept.mt.model import Transformer, build_model
 
 _EXAMPLE = '''"""Translates UTF-8 text, one sentence a line, with CTranslate2: python example.py < source.txt"""
@@ -76,9 +77,11 @@ _TOKENIZING = {
 }
 
 
-def export_ctranslate2(model: str | Path, output: str | Path, *, mode: str | None = None) -> str:
+def export_ctranslate2(
+    model: str | Path, output: str | Path, *, mode: str | None = None, target_lang: str | None = None
+) -> str:
     """Write a new folder with the model, its tokenizer and example.py. Returns the mode, full or int8."""
-    checkpoint, folder = Checkpoint.load(model, "mt"), Path(output).expanduser()
+    checkpoint, folder = in_direction(Checkpoint.load(model, "mt"), None, target_lang), Path(output).expanduser()
     refuse_overwrite(folder)
     _refuse_inexpressible(checkpoint.settings)
     if mode not in (None, "full", "int8"):
@@ -161,6 +164,7 @@ def _specification(model: Transformer, checkpoint: Checkpoint, scheme: Scheme | 
                 their_layer.self_attention = MultiHeadAttentionSpec(True, rotary_dim=0, rotary_interleave=False)
             _fill_layer(their_layer, layer, fill)
     spec.config.add_source_eos, spec.config.layer_norm_epsilon = True, 1e-5
+    spec.config.decoder_start_token = checkpoint.tokenizers[1].pieces[checkpoint.tokenizers[1].bos_id]
     spec.register_source_vocabulary(checkpoint.tokenizers[0].pieces)
     spec.register_target_vocabulary(checkpoint.tokenizers[1].pieces)
     spec.validate()

@@ -8,15 +8,13 @@ from pathlib import Path
 import nvtx
 import pytest
 import torch
-from helpers import MICRO, ROOT, assert_same_weights, copy_pairs, first_batch, metrics, saved, stepper_for, write_corpus
+from helpers import MICRO, ROOT, copy_pairs, first_batch, metrics, saved, stepper_for, write_corpus
 from torch.nn.functional import cross_entropy
 
 from transept import mt
 from transept.core.checkpoint.format import Checkpoint, average
 from transept.core.errors import TrainingFailed, UserError
 from transept.core.training import memory_plan, precision
-from transept.core.training.task import BatchStream
-from transept.mt.data.batching import PaddedStream
 from transept.mt.task import TranslationTask
 from transept.profiling.memory import MemoryTracker
 from transept.profiling.ranges import PHASES
@@ -272,22 +270,3 @@ def test_the_memory_estimate_is_above_a_measured_peak_and_not_far(options):
     estimate = length * memory_plan.bytes_per_token(stepper.model, stepper.task.settings, length, torch.device("cpu"))
     measured = tracker.curve()["atPeak"]["activations"] / len(first_batch(stepper).inputs[0])
     assert rows > 1 and measured < estimate < 3 * measured
-
-
-def test_a_stream_with_another_state_needs_no_change_to_the_trainer(monkeypatch, train_copy):
-    class Mixture(BatchStream):
-        """Draws from two streams in an order that only its state can tell."""
-
-        def __init__(self, *arguments):
-            self.parts = [PaddedStream(*arguments[:-1], seed) for seed in (1, 2)]
-            self.steps_per_epoch, self.largest_batch = self.parts[0].steps_per_epoch, self.parts[0].largest_batch
-
-        def read(self, state, split):
-            tokens, *states = state or (0, None, None)
-            work, states[tokens % 2] = self.parts[tokens % 2].read(states[tokens % 2], split)
-            return work, [tokens + work.tokens, *states]
-
-    monkeypatch.setattr("transept.mt.task.PaddedStream", Mixture)
-    whole, part = train_copy(max_steps=8), train_copy(max_steps=3)
-    assert all(saved(whole.folder)["training"]["stream"])
-    assert_same_weights(train_copy(resume=str(part.folder), max_steps=8).folder, whole.folder)

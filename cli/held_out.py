@@ -57,14 +57,9 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
         return {"test": _files(args, s)}
     path = locate_data(s, of_a_model=True)
     if s.task == "mt":
-        from transept.mt.data.corpus import describe, open_corpus
-        from transept.mt.data.files import Corpus, read_corpus
-        from transept.mt.data.readers import format_of
+        from transept.mt.data.corpus import describe
 
-        if path and path.is_file() and path.resolve() != Path(trained.datapath) and format_of(path) in ("wmt", "sgml"):
-            corpus = Corpus(path.name, None, None, read_corpus(path, s).splits)  # a test set is never split
-        else:
-            corpus = open_corpus(path, s, training=False)
+        corpus = _parallel_corpus(path, s, is_own=not path or path.resolve() == Path(trained.datapath))
         valid: dict[str, Any] = {"valid": corpus.valid} if corpus.valid else {}
         tests: dict[str, Any] = {test.name if len(corpus.tests) > 1 else "test": test for test in corpus.tests}
         label = corpus.label
@@ -85,6 +80,20 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
         for split in chosen.values():
             describe(split, s)
     return {name: list(split.read()) if s.task == "mt" else split for name, split in chosen.items()}
+
+
+def _parallel_corpus(path: Path | None, s: DataConfig, is_own: bool) -> Any:
+    """The corpus, split as for training, unless it is a file that can only be a test set."""
+    from transept.core.runtime.log import log
+    from transept.mt.data.corpus import open_corpus
+    from transept.mt.data.files import Corpus, read_corpus
+    from transept.mt.data.readers import format_of
+
+    if path and path.is_file() and not is_own:
+        if format_of(path) in ("wmt", "sgml"):
+            return Corpus(path.name, None, None, read_corpus(path, s).splits)
+        log.info("One file as -datapath is split as for training. To score all of it, give it as -source.")
+    return open_corpus(path, s, training=False)
 
 
 def _files(args: argparse.Namespace, s: DataConfig) -> Any:

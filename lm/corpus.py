@@ -10,7 +10,16 @@ from pathlib import Path
 
 from transept.core.data.cache import cached_value, digest, file_digest
 from transept.core.data.config import DataConfig
-from transept.core.data.folders import SPLITS, Source, excerpt, log_files, sources_of, split_named, visible_files
+from transept.core.data.folders import (
+    SPLITS,
+    Source,
+    excerpt,
+    log_files,
+    plainly_named,
+    sources_of,
+    split_named,
+    visible_files,
+)
 from transept.core.data.text import BLOCK_BYTES, parse_record, plain_name, read_bytes, read_lines, read_text
 from transept.core.errors import UserError
 from transept.core.runtime.log import log
@@ -72,7 +81,8 @@ def open_corpus(path: Path | None, config: DataConfig, training: bool = True) ->
         if training:
             _log_start(text, config)
         return text.name, _split(text, config.split_shares, config)
-    sources = [_source(file) for file in visible_files(path) if not _NOT_TEXT.search(plain_name(file))]
+    files = [file for file in visible_files(path) if not _NOT_TEXT.search(plain_name(file))]
+    sources = [_source(file) for file in (config.folder_rules == 1 and plainly_named(files)) or files]
     # A name that only hints at its split, as loss_val.png, must at least be that of a text.
     sources = [s for s in sources if split_named(s.stem)[0] < 2 or s.kind in ("txt", "jsonl")]
     found = {split: sources_of(split, sources) for split in SPLITS}

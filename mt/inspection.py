@@ -11,6 +11,7 @@ from transept.core.data.config import DataConfig
 from transept.core.data.datasets import locate_data
 from transept.core.errors import UserError
 from transept.core.runtime.files import replacing
+from transept.core.settings.data import NEW_RUN
 from transept.core.settings.loading import load_settings
 from transept.core.settings.options import flag
 from transept.mt.data.checks import dropped_pairs
@@ -39,7 +40,7 @@ def inspect(datapath: str | Path = "", *, output: str | Path | None = None, **se
     given = load_settings(datapath=str(datapath), **settings)
     if idle := sorted(given.given.difference(SETTINGS)):
         raise UserError(f"{flag(idle[0])} has no effect on how a corpus is read. Leave it out.")
-    config = given.select(DataConfig)
+    config = given.select(DataConfig, **NEW_RUN)
     path = locate_data(config)
     corpus = read_corpus(path, config, logged=True) if path else sample_corpus(config)
     if output:

@@ -8,13 +8,13 @@ from pathlib import Path
 from transept.core.data.archives import archive_members, is_archive
 from transept.core.data.cache import digest, file_digest
 from transept.core.data.config import DataConfig
-from transept.core.data.folders import TREE, Source, log_files, visible_files
+from transept.core.data.folders import TREE, Source, log_files, plainly_named, visible_files
 from transept.core.data.text import File
 from transept.core.errors import UserError
 from transept.mt.data.layout import ARCHIVE, find_sources, marked_sources
 from transept.mt.data.notes import Notes
 from transept.mt.data.pairs import Pair
-from transept.mt.data.readers import format_of, read_pairs, suffix_of
+from transept.mt.data.readers import format_of, is_plain_text, read_pairs, suffix_of
 from transept.mt.data.readers.aligned import markup_of, read_aligned
 from transept.mt.data.readers.direction import NoSuchLanguages
 from transept.mt.data.split import Split, joined
@@ -47,16 +47,24 @@ def read_corpus(path: File, config: DataConfig, logged: bool = False) -> Corpus:
         return Corpus(printable(path.name), _open(source, config, logged), None, one_file=True, files=source.files)
     if members is not None and len(members) == 1 and not is_archive(members[0]):
         return read_corpus(members[0], config, logged)
-    sources = find_sources(path, [*visible_files(Path(path))] if members is None else members, config)
+    plain = _plain_text_files(Path(path)) if members is None and config.folder_rules == 1 else []
+    sources = find_sources(path, plain or ([*visible_files(Path(path))] if members is None else members), config)
     if logged:
         log_files(path, sources, members)
     used = [source for found in sources.values() for source in found]
     if [source.kind for source in used] == [ARCHIVE]:
         return replace(read_corpus(used[0].files[0], config, logged), files=used[0].files)
-    trains, valids, tests = ([_open(source, config, logged) for source in found] for found in sources.values())
+    trains, valids, tests = (
+        [_open(source, config, logged, not plain) for source in found] for found in sources.values()
+    )
     label = Path(path).resolve().name if members is None else path.name
     files = tuple(file for source in used for file in source.files)
     return Corpus(printable(label), joined(trains), joined(valids), tests, files=files)
+
+
+def _plain_text_files(folder: Path) -> list[File]:
+    """The files that -folderRules 1 reads."""
+    return [*plainly_named([path for path in visible_files(folder) if is_plain_text(path) and not is_archive(path)])]
 
 
 def _lone_source(path: File, config: DataConfig) -> Source:
@@ -73,7 +81,8 @@ def _lone_source(path: File, config: DataConfig) -> Source:
     )
 
 
-def _open(source: Source, config: DataConfig, logged: bool) -> Split:
+def _open(source: Source, config: DataConfig, logged: bool, markup: bool = True) -> Split:
+    """The split that a source holds. Without `markup`, every line of two aligned files is text."""
     path, name = source.files[0], printable(source.files[0].name)
     how = (suffix_of(path), config.encoding, config.source_lang, config.target_lang, config.columns)
     if source.kind == ARCHIVE:
@@ -84,17 +93,17 @@ def _open(source: Source, config: DataConfig, logged: bool) -> Split:
     if source.kind == TREE:
         read = partial(_read_tree, source.files, config)
         return Split(str(source), read, lambda: digest([*map(file_digest, source.files)], how), parsed_once=True)
+    by_lines = is_plain_text(path)
     if len(source.files) == 1:
-        by_lines = format_of(path) in (None, "delimited", "json_lines")
         read = partial(read_pairs, path, config)
         return Split(name, read, lambda: digest(file_digest(path), how), by_lines=by_lines, parsed_once=not by_lines)
-    other = source.files[1]
-    markup = [found for found in map(markup_of, source.files) if found]
+
+    def identify() -> str:
+        kinds = filter(None, map(markup_of, source.files)) if markup else ()
+        return digest(*map(file_digest, source.files), config.encoding, *kinds)
+
     return Split(
-        name,
-        partial(read_aligned, path, other, config.encoding),
-        lambda: digest(file_digest(path), file_digest(other), config.encoding, *markup),
-        by_lines=not markup,
+        name, partial(read_aligned, path, source.files[1], config.encoding, markup), identify, by_lines=by_lines
     )
 
 

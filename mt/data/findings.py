@@ -1,6 +1,5 @@
 """What the checks find in a corpus, as counts and as warnings that say where to look and what to do."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -94,7 +93,7 @@ def _misaligned(part: Split) -> Finding:
     listed = []
     for start, end in sorted(stretches[:_LISTED_STRETCHES]):
         shift = lengths.likely_shift(_measures_from(part, start)[: end - start])
-        cause = f", where each target seems {abs(shift)} {'after' if shift > 0 else 'before'} its source" * bool(shift)
+        cause = f", where the targets seem shifted {'down' if shift > 0 else 'up'} by {abs(shift)}" * bool(shift)
         listed.append(
             f"from about {_place(part, start)} to {_place(part, end - 1) if end < len(mask) else 'the end'}{cause}"
         )
@@ -115,10 +114,12 @@ def _measures_from(part: Split, start: int) -> np.ndarray:
 
 
 def _place(split: Split, index: int) -> str:
-    """Where a pair is: its line, not counting empty rows, or else its number in the file."""
-    for part, end in zip(split.parts, itertools.accumulate(part.count for part in split.parts)):
-        if index < end:
-            number, of_file = index - end + part.count + 1, f" of {part.name}" * bool(split.shards)
-            above = sum(part.notes.rows.get(reason, [0])[0] for reason in ("title row", "header"))
-            return f"line {number + above:,}{of_file}" if part.by_lines else f"pair {number:,}{of_file}"
-    raise IndexError(index)
+    """Where a pair is: its line if that can be told, or else its number in its file."""
+    for part in split.parts:
+        if index < part.count:
+            break
+        index -= part.count
+    passed = dict(part.notes.rows)
+    line = index + 1 + sum(passed.pop(reason, [0])[0] for reason in ("title row", "header"))
+    known = part.by_lines and all(first > line or count < 3 for count, first in passed.values())  # near enough
+    return (f"line {line:,}" if known else f"pair {index + 1:,}") + f" of {part.name}" * bool(split.shards)

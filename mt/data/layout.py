@@ -11,7 +11,7 @@ from transept.core.data.folders import SPLITS, TREE, Source, sources_of, split_n
 from transept.core.data.languages import best_matches
 from transept.core.data.text import File, plain_name
 from transept.core.errors import UserError
-from transept.mt.data.readers import format_of, suffix_of
+from transept.mt.data.readers import MARKUP_SUFFIXES, format_of, suffix_of
 
 ARCHIVE = "archive"  # the kind of a source that is one
 _PLAIN_TABLES = ("tsv", "csv", "jsonl", "ndjson")
@@ -27,7 +27,7 @@ def find_sources(folder: File, files: list[File], config: DataConfig) -> dict[st
     """
     languages = (config.source_lang, config.target_lang)
     tables = [_whole(path) for path in files if suffix_of(path) in _PLAIN_TABLES]
-    texts = [path for path in files if suffix_of(path) not in (*_PLAIN_TABLES, "sgm", "sgml", "xml")]
+    texts = [path for path in files if suffix_of(path) not in (*_PLAIN_TABLES, *MARKUP_SUFFIXES)]
     aligned: list[Source] = []
     for suffixes in (languages, *_SIDE_SUFFIXES):
         covered = {split_named(source.stem)[1] for source in aligned}

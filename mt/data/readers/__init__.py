@@ -24,6 +24,7 @@ FORMATS = {
     **dict.fromkeys(("xlf", "xliff", "sdlxliff", "mqxliff", "mxliff"), "xliff"),
     "po": "po",
 }
+MARKUP_SUFFIXES = ("xml", "sgm", "sgml")
 TABLES = ("delimited", "json_lines", "json_array", "xlsx", "parquet")  # the formats that have columns
 _XML_ROOTS = {
     "tmx": "tmx",
@@ -39,11 +40,17 @@ def suffix_of(path: File) -> str:
     return plain_name(path).rpartition(".")[2]
 
 
+def is_plain_text(path: File) -> bool:
+    """Whether the file's name suggests lines of text: sentences, TSV, CSV or JSON Lines."""
+    suffix = suffix_of(path)
+    return suffix not in MARKUP_SUFFIXES and FORMATS.get(suffix) in (None, "delimited", "json_lines")
+
+
 def format_of(path: File) -> str | None:
     """The name of the module that reads this file: by its suffix or, for .xml and .sgm, by its root element."""
     if FORMATS.get(suffix_of(path)) == "json_lines" and re.match(rb"\s*\[\s*[\[{]", ascii_start(path)):
         return "json_array"  # under the wrong name
-    return root_format(path) if suffix_of(path) in ("xml", "sgm", "sgml") else FORMATS.get(suffix_of(path))
+    return root_format(path) if suffix_of(path) in MARKUP_SUFFIXES else FORMATS.get(suffix_of(path))
 
 
 def root_format(path: File) -> str | None:

@@ -99,7 +99,7 @@ def test_drop_leaves_out_what_it_reports(clean, caplog):
 def test_a_shift_is_named_by_its_line(start, end, clean, caplog):
     path = table(shifted(clean, start, end), header="Title\nen\tfr\n")
     open_corpus(path, DataConfig())
-    line = re.search(r"from about line (\d+) to .*, where each target seems 1 before its source", caplog.text)[1]
+    line = re.search(r"from about line (\d+) to .*, where the targets seem shifted up by 1", caplog.text)[1]
     assert abs(int(line) - (start + 3)) <= 3
     assert abs(inspect(path)["misaligned"] - (end - start)) <= 10
 

@@ -1,6 +1,7 @@
 """The held-out data that `evaluate` and `quantize` score a model on."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def held_out(args: argparse.Namespace, trained: Settings) -> dict[str, Any]:
     if args.source or args.reference:
         if given.datapath or given.dataset or args.split or (given.columns and (args.reference or s.task == "lm")):
             raise UserError("Give -source, or a corpus with -datapath and -split, but not both.")
-        return {"test": _files(args, s)}
+        return {"test": _files(args, replace(s, reading_rules=DataConfig.reading_rules))}
     path = locate_data(s, of_a_model=True)
     if s.task == "mt":
         from transept.mt.data.corpus import describe

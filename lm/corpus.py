@@ -82,7 +82,7 @@ def open_corpus(path: Path | None, config: DataConfig, training: bool = True) ->
             _log_start(text, config)
         return text.name, _split(text, config.split_shares, config)
     files = [file for file in visible_files(path) if not _NOT_TEXT.search(plain_name(file))]
-    sources = [_source(file) for file in (config.folder_rules == 1 and plainly_named(files)) or files]
+    sources = [_source(file) for file in (config.reading_rules == 1 and plainly_named(files)) or files]
     # A name that only hints at its split, as loss_val.png, must at least be that of a text.
     sources = [s for s in sources if split_named(s.stem)[0] < 2 or s.kind in ("txt", "jsonl")]
     found = {split: sources_of(split, sources) for split in SPLITS}
@@ -160,6 +160,8 @@ def _log_start(text: Text, config: DataConfig) -> None:
 
 
 def _holds_records(path: Path, config: DataConfig) -> bool:
+    if config.reading_rules == 1:  # such a model learned the JSON itself
+        return False
     if plain_name(path).endswith(".json"):  # JSON Lines often goes by this suffix too
         start = next(read_text(path, config.encoding), "").lstrip()[:4096]
         return start.startswith(("{", "[")) and '"text"' in start

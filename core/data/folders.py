@@ -44,7 +44,7 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def plainly_named(files: Sequence[Path]) -> list[Path]:
-    """The files that -folderRules 1 reads: those named as splits, with no number. None, if there is no such train."""
+    """The files that -readingRules 1 reads: those named as splits, with no number. None, if there is no such train."""
     named = [path for path in files if _PLAIN_NAME.search(plain_name(path))]
     return named if any(split_named(plain_name(path))[1] == "train" for path in named) else []
 

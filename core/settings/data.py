@@ -8,7 +8,7 @@ MT = {"task": ("mt",)}
 LM = {"task": ("lm",)}
 FAULTS = ("duplicates", "leaks", "copies", "ratios", "languages", "misaligned")
 # What a new run takes. The defaults below are how a run that was stored without these settings read its data.
-NEW_RUN = {"hold_out": "source", "folder_rules": 2}
+NEW_RUN = {"hold_out": "source", "reading_rules": 2}
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class DataSettings:
     drop: tuple[str, ...] = option(
         (), "leave out the training pairs with these faults", choices=(*FAULTS, "all"), when=MT
     )
-    folder_rules: int = option(
-        1, "how a folder is read; a new run takes 2, while 1 knows no shards, markup or looser names", choices=(1, 2)
+    reading_rules: int = option(
+        1, "how a corpus is read; a new run takes 2, while 1 knows no shards, markup or looser names", choices=(1, 2)
     )
     encoding: str = option("utf-8", "encoding of text files that do not announce theirs")
     tokenizer: str = option(

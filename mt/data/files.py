@@ -47,7 +47,7 @@ def read_corpus(path: File, config: DataConfig, logged: bool = False) -> Corpus:
         return Corpus(printable(path.name), _open(source, config, logged), None, one_file=True, files=source.files)
     if members is not None and len(members) == 1 and not is_archive(members[0]):
         return read_corpus(members[0], config, logged)
-    plain = _plain_text_files(Path(path)) if members is None and config.folder_rules == 1 else []
+    plain = _plain_text_files(Path(path)) if members is None and config.reading_rules == 1 else []
     sources = find_sources(path, plain or ([*visible_files(Path(path))] if members is None else members), config)
     if logged:
         log_files(path, sources, members)
@@ -63,7 +63,7 @@ def read_corpus(path: File, config: DataConfig, logged: bool = False) -> Corpus:
 
 
 def _plain_text_files(folder: Path) -> list[File]:
-    """The files that -folderRules 1 reads."""
+    """The files that -readingRules 1 reads."""
     return [*plainly_named([path for path in visible_files(folder) if is_plain_text(path) and not is_archive(path)])]
 
 

@@ -66,7 +66,9 @@ def ascii_start(path: File) -> bytes:
 
 def read_pairs(path: File, config: DataConfig, notes: Notes | None = None) -> Iterator[Pair]:
     """The pairs of a file that holds both languages. A file of no known format is taken for a TSV."""
-    format = format_of(path) or "delimited"
+    format = format_of(path) or root_format(path) or "delimited"
+    if format == "sgml":
+        raise UserError(f"{path} holds one language. Give -datapath the folder that holds it and its translation.")
     if suffix_of(path) in _SAVE_AS:
         raise UserError(f"{path} is in a format that Transept does not read. Export it as {_SAVE_AS[suffix_of(path)]}.")
     if suffix_of(path) == "xml" and format == "delimited":

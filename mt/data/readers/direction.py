@@ -12,11 +12,12 @@ from transept.core.errors import UserError
 class NoSuchLanguages(UserError):
     """A file holds no pair in the languages that were asked for."""
 
-    def __init__(self, path: File, held: Iterable[str], config: DataConfig) -> None:
-        super().__init__(
-            f"{path} holds {', '.join(held)[:200]!r}, but no pair of {config.source_lang} and {config.target_lang}. "
-            "Set -sourceLang and -targetLang."
-        )
+
+def no_such_languages(path: File, held: Iterable[str], config: DataConfig) -> NoSuchLanguages:
+    return NoSuchLanguages(
+        f"{path} holds {', '.join(held)[:200]!r}, but no pair of {config.source_lang} and {config.target_lang}. "
+        "Set -sourceLang and -targetLang."
+    )
 
 
 @functools.lru_cache(256)

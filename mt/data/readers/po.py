@@ -10,7 +10,7 @@ from transept.core.data.text import MAX_LINE_CHARACTERS, File
 from transept.core.errors import UserError
 from transept.mt.data.notes import Notes
 from transept.mt.data.pairs import Pair
-from transept.mt.data.readers.direction import NoSuchLanguages, direction
+from transept.mt.data.readers.direction import direction, no_such_languages
 from transept.mt.data.readers.inline import plain_line
 from transept.mt.data.readers.xml_stream import declared_text
 from transept.mt.documents.formats.po_catalog import read_entries
@@ -55,7 +55,7 @@ def _direction(path: File, header: str, config: DataConfig) -> int:
         raise UserError(f'{path} does not say which side is English. Add a line such as "Language: fr" to its header.')
     if order := direction((stated[0], stated[1]), (config.source_lang, config.target_lang)):
         return order
-    raise NoSuchLanguages(path, filter(None, stated), config)
+    raise no_such_languages(path, filter(None, stated), config)
 
 
 def _singular_form(header: str) -> int:

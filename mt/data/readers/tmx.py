@@ -9,7 +9,7 @@ from transept.core.data.text import File
 from transept.core.errors import UserError
 from transept.mt.data.notes import Notes
 from transept.mt.data.pairs import Pair
-from transept.mt.data.readers.direction import NoSuchLanguages
+from transept.mt.data.readers.direction import no_such_languages
 from transept.mt.data.readers.inline import tagged_pair
 from transept.mt.data.readers.xml_stream import stream_elements
 from transept.mt.documents.formats.safe_xml import Element
@@ -49,7 +49,7 @@ def read(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:
             held |= dict.fromkeys(languages)
         notes.passed_over("untranslated unit", unit.start)
     if held and not matched:
-        raise NoSuchLanguages(path, held, config)
+        raise no_such_languages(path, held, config)
 
 
 def _pieces(element: Element | None) -> Iterator[Piece]:

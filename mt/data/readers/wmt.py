@@ -9,7 +9,7 @@ from transept.core.data.text import File
 from transept.core.errors import UserError
 from transept.mt.data.notes import Notes
 from transept.mt.data.pairs import Pair
-from transept.mt.data.readers.direction import NoSuchLanguages, direction
+from transept.mt.data.readers.direction import direction, no_such_languages
 from transept.mt.data.readers.inline import plain_line
 from transept.mt.data.readers.xml_stream import stream_elements
 from transept.mt.documents.formats.safe_xml import Element
@@ -35,7 +35,7 @@ def read(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:
             else:
                 notes.passed_over("untranslated segment", document.start)
     if held and not matched:
-        raise NoSuchLanguages(path, held, config)
+        raise no_such_languages(path, held, config)
 
 
 def read_versions(path: File, encoding: str, language: str, parts: tuple[str, ...]) -> Iterator[list[str]]:

@@ -6,7 +6,7 @@ from transept.core.data.config import DataConfig
 from transept.core.data.text import File
 from transept.mt.data.notes import Notes
 from transept.mt.data.pairs import Pair
-from transept.mt.data.readers.direction import NoSuchLanguages, direction
+from transept.mt.data.readers.direction import direction, no_such_languages
 from transept.mt.data.readers.inline import tagged_pair
 from transept.mt.data.readers.xml_stream import stream_elements
 from transept.mt.documents.formats.safe_xml import Element
@@ -37,7 +37,7 @@ def read(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:
         else:
             notes.passed_over("untranslated unit", unit.start)
     if held and not matched:
-        raise NoSuchLanguages(path, held, config)
+        raise no_such_languages(path, held, config)
 
 
 def _pieces(element: Element | None) -> Iterator[Piece]:

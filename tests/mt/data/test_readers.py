@@ -91,6 +91,7 @@ def escaped(writer):
 WRITERS = {
     "a.tmx": escaped(tmx),
     "a.tmx.gz": lambda pairs: gzip.compress(escaped(tmx)(pairs).encode("utf-16")),
+    "memory.txt": escaped(tmx),
     "a.xlf": escaped(xliff1),
     "a.xliff": escaped(xliff2),
     "a.xml": escaped(wmt),

@@ -12,6 +12,7 @@ import statistics
 import string
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from transept.core.runtime.machine import tune_process
 from transept.mt.data.pairs import Pair
 from transept.mt.decoding.batched import Request
 from transept.mt.decoding.options import SearchOptions
+from transept.mt.documents.numbers import find_numbers, numbers_to_keep, shared_numbers
 from transept.mt.scoring import corpus_bleu
 
 Row = tuple[str, str]
@@ -44,8 +46,11 @@ def multi30k(translator: mt.Translator, args: argparse.Namespace) -> Iterator[Ro
     sources = [source for source, _ in pairs]
     yield "`-sentences whole`", bleu(translator, pairs, sentences="whole")
     yield "one sentence a line", bleu(translator, pairs)
+    alone = dict(zip(sources, translator.translate(sources)))
     # A caption without its full stop runs into the next, for any reader.
-    yield from paragraphs(translator, threes([pair for pair in pairs if pair[0].endswith(".")]), " ")
+    yield from paragraphs(translator, threes([pair for pair in pairs if pair[0].endswith(".")]), " ", alone)
+    three = [(" ".join(s for s, _ in group), " ".join(t for _, t in group)) for group in threes(pairs)]
+    yield "… with `-sentences whole`", bleu(translator, three, sentences="whole")
     yield "a no-break space in each", bleu(translator, [(s.replace(" ", "\u00a0", 1), t) for s, t in pairs])
     yield "Title Case", bleu(translator, [(string.capwords(s), t) for s, t in pairs])
     yield "CAPITALS, against references in capitals", bleu(translator, [(s.upper(), t.upper()) for s, t in pairs])
@@ -60,9 +65,10 @@ def multi30k(translator: mt.Translator, args: argparse.Namespace) -> Iterator[Ro
     right = [set(re.findall("<b>.*?</b>", a)) == set(re.findall("<b>.*?</b>", b)) for a, (_, b) in zip(outputs, tagged)]
     untagged = corpus_bleu([re.sub("</?b>", "", text) for text in outputs], [target for _, target in plain], "fr")
     yield "… in tags: BLEU without them, tags on just the right word", f"{untagged:.1f}, {statistics.mean(right):.0%}"
-    terms = {english: french[::-1] for english, french in NOUNS.items()}  # words that no model would choose
+    yield "… as a term, with the reference's word", bleu(translator, plain, glossary=NOUNS)
+    terms = {english: french[::-1] for english, french in NOUNS.items()}
     result = mt.evaluate(translator, with_nouns(pairs, lambda english, _: (english, terms[english])), glossary=terms)
-    yield "… as a term: BLEU, kept", f"{result['bleu']:.1f}, {result['termsKept']:.0%}"
+    yield "… as a term, with an invented word: BLEU, kept", f"{result['bleu']:.1f}, {result['termsKept']:.0%}"
 
     rng = random.Random(0)
     counted = [(s[4:], t[5:]) for s, t in pairs if s.startswith("Two ") and t.startswith("Deux ")]
@@ -77,19 +83,24 @@ def multi30k(translator: mt.Translator, args: argparse.Namespace) -> Iterator[Ro
 def kyoto(translator: mt.Translator, args: argparse.Namespace) -> Iterator[Row]:
     pairs = list(zip(*(read_lines(args.data / f"{args.split}.{language}") for language in ("ja", "en"))))
     yield "`-sentences whole`", bleu(translator, pairs, sentences="whole")
-    result = mt.evaluate(translator, pairs)
-    yield "one sentence a line", f"{result['bleu']:.1f}"
-    yield f"numbers kept, of {result['numbers']}", f"{result['numbersKept']:.1%}"
+    sources, references = ([pair[side] for pair in pairs] for side in (0, 1))
+    outputs = translator.translate(sources)
+    yield "one sentence a line", f"{corpus_bleu(outputs, references, 'en'):.1f}"
+    for kind, find in (("that must be kept", numbers_to_keep), ("of any kind", find_numbers)):
+        shared = partial(shared_numbers, find=find)
+        copied = sum(map(shared, sources, references))
+        kept = sum(map(shared, sources, references, outputs))
+        yield f"numbers {kind}: kept, of the {copied} that the references have", f"{kept / copied:.1%}"
     groups = threes([pair for pair in pairs if pair[0].endswith("。")])
     if args.split == "test":  # the articles' own paragraphs
         numbered = zip(read_lines(args.data / "test.paragraphs"), pairs)
         groups = [[pair for _, pair in group] for _, group in itertools.groupby(numbered, lambda item: item[0])]
-    yield from paragraphs(translator, groups, "")
+    yield from paragraphs(translator, groups, "", dict(zip(sources, outputs)))
     glossary = translator.glossary(next(args.data.glob("glossary.tsv*")))
     result = mt.evaluate(translator, pairs, glossary=glossary)
     yield "with the glossary", f"{result['bleu']:.1f}"
     yield f"terms kept, of {result['terms']:,}", f"{result['termsKept']:.1%}"
-    yield from costs(translator, [source for source, _ in pairs], glossary, "the glossary", args.rounds)
+    yield from costs(translator, sources[::3], glossary, "the glossary", args.rounds)
 
 
 def manual(folder: Path, output: Path) -> None:
@@ -121,15 +132,13 @@ def threes(pairs: list[Pair]) -> list[list[Pair]]:
     return [pairs[start : start + 3] for start in range(0, len(pairs), 3)]
 
 
-def paragraphs(translator: mt.Translator, groups: list[list[Pair]], space: str) -> Iterator[Row]:
-    """Both ways are scored against whole paragraphs."""
+def paragraphs(translator: mt.Translator, groups: list[list[Pair]], space: str, alone: dict[str, str]) -> Iterator[Row]:
+    """`alone` has each sentence's own translation. Both ways are scored against whole paragraphs."""
     joined = [(space.join(s for s, _ in group), " ".join(t for _, t in group)) for group in groups]
-    outputs = iter(translator.translate([source for group in groups for source, _ in group]))
-    apart = [" ".join(itertools.islice(outputs, len(group))) for group in groups]
+    apart = [" ".join(alone[source] for source, _ in group) for group in groups]
     score = corpus_bleu(apart, [target for _, target in joined], translator.settings.target_lang)
     yield "paragraphs, given a sentence a line", f"{score:.1f}"
     yield "paragraphs, each on one line", bleu(translator, joined)
-    yield "… with `-sentences whole`", bleu(translator, joined, sentences="whole")
 
 
 def with_nouns(pairs: list[Pair], rewrite: Callable[[str, str], Pair]) -> list[Pair]:

@@ -1,7 +1,8 @@
 """Translation: `train` a model, open it as a `Translator`, `evaluate` it, and ship it."""
 
 from transept.mt.comparison import compare
-from transept.mt.decoding.translator import Hypothesis, Translator
+from transept.mt.decoding.pipeline import Hypothesis
+from transept.mt.decoding.translator import Translator
 from transept.mt.documents.glossary import Glossary
 from transept.mt.inspection import inspect
 from transept.mt.integers import quantize

@@ -11,7 +11,7 @@ class RealTextSettings:
     """Real text"""
 
     augment: float = option(
-        0.0, "share of pairs that teach placeholders, tags and terms (a new run: 0.1)", high=1, when=MT
+        0.0, "share of pairs that teach placeholders, tags and terms (a new run: 0.05)", high=1, when=MT
     )
     max_output_ratio: float = option(
         2.0, "most target tokens a source token (a new run learns it)", low=0.1, high=1000, when=MT

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from transept.core.data.cache import digest
 from transept.core.data.config import DataConfig
@@ -70,7 +70,7 @@ class _Augmenter:
         free = masked(source, own[0]), masked(target, own[1])
         links = _shared(*own)
         if numbers := list(filter(is_marked_number, numbers_to_keep(free[0]))):
-            links += _shared(numbers, numbers_to_keep(free[1]))
+            links += _shared([replace(number, hint=number.text) for number in numbers], numbers_to_keep(free[1]))
         if invents:
             free = (_without(free[0], links, 0), _without(free[1], links, 1))
             links += self._invented(*free)
@@ -93,7 +93,7 @@ class _Augmenter:
                 yield from zip(_tags(*ours), _tags(*theirs))
             else:
                 text = target[theirs[0] : theirs[1]]
-                yield Span(*ours, text, kind), Span(*theirs, text, kind)
+                yield Span(*ours, text, kind, hint=text if kind is Kind.TERM else ""), Span(*theirs, text, kind)
 
     def _grown(
         self, seed: int, links: dict[int, int], texts: Pair, words: Sequence[Sequence[Word]], chance: float
@@ -147,7 +147,7 @@ def _marked(source: str, target: str, links: list[Link]) -> Pair:
     theirs = {other: markers[ours] for ours, other in links if ours in markers}
     return (
         model_text(source, 0, len(source), sorted(markers, key=_order), markers)[0],
-        model_text(target, 0, len(target), sorted(theirs, key=_order), theirs, source=False)[0],
+        model_text(target, 0, len(target), sorted(theirs, key=_order), theirs)[0],
     )
 
 

@@ -8,22 +8,21 @@ from transept.mt.decoding.batched import BatchedModel
 from transept.mt.documents.placement import Draft, align, locate
 
 
-def place_spans(model: BatchedModel, drafts: Sequence[tuple[Draft, list[int]]], batch_size: int) -> None:
-    """Give every span its place. Each draft comes with its tokens, those of the prefix among them."""
-    asking = [(draft, tokens, questions) for draft, tokens in drafts if (questions := locate(draft))]
-    texts, targets = [], []
-    for draft, tokens, questions in asking:
+def place_spans(model: BatchedModel, drafts: Sequence[Draft], batch_size: int) -> None:
+    """Give every span its place. Each that needs alignment costs one pass over its sentence, with no search."""
+    asking = [(draft, questions) for draft in drafts if (questions := locate(draft))]
+    texts: list[str] = []
+    targets: list[list[int]] = []
+    for draft, questions in asking:
         source = draft.segment.text
-        texts += [
-            source,
-            *((source[:start] + source[end:]).replace("  ", " ").strip(" ") for start, end in questions.values()),
-        ]
-        targets += [tokens] * (1 + len(questions))
+        texts.append(source)
+        texts += ((source[:start] + source[end:]).replace("  ", " ").strip(" ") for start, end in questions.values())
+        targets += [draft.tokens] * (1 + len(questions))
     sources = [tokens[: model.max_length] for tokens in model.source_tokenizer.encode(texts)]
     answers = iter(model.log_probs(sources, targets, batch_size))
-    for draft, tokens, questions in asking:
+    for draft, questions in asking:
         given = len(draft.segment.prefix_tokens)
-        whole, places = next(answers)[given:], _token_places(model.target_tokenizer, tokens, given)
+        whole, places = next(answers)[given:], _token_places(model.target_tokenizer, draft.tokens, given)
         for span in questions:
             align(draft, span, [(*place, a - b) for place, a, b in zip(places, whole, next(answers)[given:])])
 

@@ -10,7 +10,6 @@ from transept.core.data.tokenizers import Tokenizer
 from transept.mt.documents.markers import marker_tokens
 
 EXTRA_TOKENS = 10  # a translation's limit is a multiple of its source's tokens, and these
-MARKER_BONUS = 2.0  # added to the logit of a marker that has still to come out
 # UTF-8 as a state machine. For each state: the lowest and the highest byte that may follow, and the state after it.
 _CONTINUATIONS = (
     (0, -1, 0),
@@ -142,7 +141,7 @@ class Guard:
         self._forbid_loops(scores, last)
         if self.pending is not None and marker_scores is not None:
             self.pending = self.pending & (last[:, None] != vocabulary.markers)
-            scores[:, vocabulary.markers] = torch.where(self.pending, marker_scores + MARKER_BONUS, -math.inf)
+            scores[:, vocabulary.markers] = marker_scores.where(self.pending, -math.inf)
         # No translation is empty: it cannot end at once, and a silent first token needs a visible second.
         if self.step == 0:
             scores[:, vocabulary.eos_id] = -math.inf

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from transept.mt.documents.glossary import Glossary
-from transept.mt.documents.numbers import shared_numbers
+from transept.mt.documents.numbers import numbers_to_keep, shared_numbers
 from transept.mt.documents.segments import read_line
 from transept.mt.documents.spans import Kind, find_markup
 
@@ -14,14 +15,12 @@ def kept_shares(
 ) -> dict[str, float]:
     """For each kind of span, how many the sources have and the share that was kept, which is 1 if there are none.
 
-    A number counts only if the reference has its digits too. Markup must occur just as often as in the source.
+    A number counts if it is of a kind that is copied, and the reference has its digits too. Markup must occur just as
+    often as in the source.
     """
     counts = {
         "placeholders": list(map(_markup_kept, sources, translations)),
-        "numbers": [
-            (shared_numbers(source, reference, translation), shared_numbers(source, reference))
-            for source, reference, translation in zip(sources, references, translations)
-        ],
+        "numbers": list(map(_numbers_kept, sources, references, translations)),
     }
     if glossary:
         counts["terms"] = [_terms_kept(source, text, glossary) for source, text in zip(sources, translations)]
@@ -35,6 +34,11 @@ def kept_shares(
 def _markup_kept(source: str, translation: str) -> tuple[int, int]:
     wanted, found = (Counter(span.text for span in find_markup(text)) for text in (source, translation))
     return sum(count for text, count in wanted.items() if found[text] == count), wanted.total()
+
+
+def _numbers_kept(source: str, reference: str, translation: str) -> tuple[int, int]:
+    shared = partial(shared_numbers, source, reference, find=numbers_to_keep)
+    return shared(translation), shared()
 
 
 def _terms_kept(source: str, translation: str, glossary: Glossary) -> tuple[int, int]:

@@ -56,15 +56,17 @@ def assign_markers(spans: Sequence[Span]) -> dict[Span, str]:
 
 
 def model_text(
-    line: str, start: int, end: int, spans: Sequence[Span], markers: Mapping[Span, str], source: bool = True
+    line: str, start: int, end: int, spans: Sequence[Span], markers: Mapping[Span, str]
 ) -> tuple[str, dict[Span, tuple[int, int]]]:
     """`line[start:end]` as the model sees it, and the place of each span in that.
 
     A span with no marker is shown as its stand-in. Without that, a term or a number stays, and any other is left out.
     """
     text, places = "", {}
-    for span in spans:
-        text = _extended(text, line[start : span.start])
+    for previous, span in zip([None, *spans], spans):
+        # Elements that touch, as in </li><li>, hold separate words.
+        touching = previous and (previous.kind, span.kind, start) == (Kind.CLOSE, Kind.OPEN, span.start)
+        text = _extended(text, " " if touching else line[start : span.start])
         marker, start = markers.get(span, ""), span.end
         spelled = span.kind in (Kind.TERM, Kind.NUMBER)
         if not marker:
@@ -80,7 +82,7 @@ def model_text(
         # A space of its own would be a token before the marker, and the choice of a place would fall on that token.
         spaced = text.endswith(" ") and (span.is_tag or text[-2:-1].isalnum())
         text = text[:-1] if spaced else text
-        shown = f"{marker} {span.text}{END_OF_TERM}" if spelled and source else marker
+        shown = f"{marker} {span.hint}{END_OF_TERM}" if span.hint else marker
         places[span] = len(text), len(text) + len(shown)
         text += shown + " " * (span.is_tag and (spaced or not text))
     return _extended(text, line[start:end]).rstrip(" "), places

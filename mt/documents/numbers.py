@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Callable
 
 from transept.mt.documents.spans import Kind, Span
 
@@ -11,7 +12,9 @@ _SPACED_NUMBER = re.compile(r"(?<![\d.,])\d{1,3}(?:[ \u00a0\u202f\u2009'’]\d{3
 _EITHER = re.compile(f"{_SPACED_NUMBER.pattern}|{_NUMBER.pattern}")
 # What makes a translator convert a number: months and myriads in East Asia, and the twelve-hour clock.
 _CONVERTED = re.compile(r"[月월万萬億亿兆千百만억천]|(?::\d\d)? ?[AaPp]\.?[Mm]\b")
-_LATIN = re.compile("[A-Za-z]")
+_ORDINAL = re.compile(r"\d(?:st|nd|rd|th|[eè]?[rm]?e|er|[ºª])\b")
+# The year of a Japanese era, beside the Western year that a translation gives alone.
+_ERA_YEAR = re.compile(r"\d{3}年[（(]\D{2,4}(\d\d?)年|(?<!\d)(\d\d?)年[（(]\d{3}")
 
 
 def digits_of(number: str) -> str:
@@ -26,12 +29,12 @@ def find_numbers(text: str) -> list[Span]:
 
 def numbers_to_keep(text: str) -> list[Span]:
     """The numbers but those that a translation converts or spells out, as in `8月`, `3 pm` and `2nd`."""
-
-    def is_converted(span: Span) -> bool:
-        in_word = _LATIN.match(text, span.end) and len(span.text) == 1
-        return bool(in_word or _CONVERTED.match(text, span.end))
-
-    return [span for span in find_numbers(text) if not is_converted(span)]
+    eras = {found.start(found.lastindex or 0) for found in _ERA_YEAR.finditer(text)} if "年" in text else ()
+    return [
+        span
+        for span in find_numbers(text)
+        if not (span.start in eras or _ORDINAL.match(text, span.start) or _CONVERTED.match(text, span.end))
+    ]
 
 
 def readings(text: str) -> list[Span]:
@@ -46,9 +49,9 @@ def readings(text: str) -> list[Span]:
     return whole + parts
 
 
-def shared_numbers(source: str, *others: str) -> int:
-    """How many of the source's numbers have their digits in each of the other texts."""
-    shared = Counter(digits_of(span.text) for span in find_numbers(source))
-    for other in others if shared else ():
-        shared &= Counter(digits_of(span.text) for span in readings(other))
+def shared_numbers(source: str, *texts: str, find: Callable[[str], list[Span]] = find_numbers) -> int:
+    """How many of the source's numbers have their digits in each of the texts."""
+    shared = Counter(digits_of(span.text) for span in find(source))
+    for text in texts if shared else ():
+        shared &= Counter(digits_of(span.text) for span in readings(text))
     return shared.total()

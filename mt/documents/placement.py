@@ -24,7 +24,9 @@ SHARE_OF_PEAK = 0.35  # and so is one that loses less than this share of what th
 SHARE_IF_LONG = 0.8  # or this share, if it would make the translation longer than its source suggests
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
-_WORD = regex.compile(rf"{_LETTER}+(?:(?:-|(?<=\d)[.,](?=\d)){_LETTER}+)*(?:['’](?:s\b|(?=\w)))?|\S\p{{M}}*", regex.V1)
+_WORD = regex.compile(
+    rf"{_LETTER}+(?:(?:-|(?<=\d)[.,](?=\d)){_LETTER}+)*(?:['’](?:s\b|(?=\w)))?|<unk>|\S\p{{M}}*", regex.V1
+)
 _IN_WORD = regex.compile(rf"(?<={_LETTER}){_LETTER}", regex.V1)
 _CONTENT = regex.compile(rf"[\p{{L}}\p{{N}}{MARKERS}]")
 _LAST_CONTENT = regex.compile(_CONTENT.pattern + r"\p{M}*", regex.REVERSE)
@@ -36,6 +38,8 @@ class Draft:
 
     segment: Segment
     text: str
+    tokens: list[int]  # those of the prefix too
+    score: float
     places: dict[Span, Range] = field(default_factory=dict)
     written: set[Span] = field(default_factory=set)  # the terms and numbers that the model spelled out itself
 
@@ -87,7 +91,7 @@ def align(draft: Draft, span: Span, evidence: Evidence) -> None:
     position = len(draft.text) * segment.places[span][0] / len(segment.text)  # if the order of words were the same
     if span.partner or _replaces_words(span, segment):
         usable = [
-            bool(_CONTENT.match(draft.text, start)) and bool(span.partner or draft.is_free(start, end))
+            bool(_CONTENT.search(draft.text, start, end)) and bool(span.partner or draft.is_free(start, end))
             for start, end in words
         ]
         if (found := _translation_of(span, draft, words, losses, usable)) and span.partner:

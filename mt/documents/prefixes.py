@@ -24,7 +24,7 @@ def with_prefix(segments: list[Segment], prefix: str, tokenizer: Tokenizer, lang
         if found := _find(span, masked(text, sorted(given, key=lambda span: span.start))):
             given[found] = span
     markers = {found: segment.markers[span] for found, span in given.items() if span in segment.markers}
-    shown, _ = model_text(text.replace("\t", " "), 0, len(text), sorted(given, key=lambda s: s.start), markers, False)
+    shown, _ = model_text(text.replace("\t", " "), 0, len(text), sorted(given, key=lambda s: s.start), markers)
     segment.prefix, (segment.prefix_tokens,) = prefix, tokenizer.encode([shown])
     for span in given.values():
         segment.spans.remove(span)

@@ -3,7 +3,7 @@
 import bisect
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from transept.core.data.languages import Language
 from transept.core.data.tokenizers import Tokenizer
@@ -29,7 +29,7 @@ class Line:
 
 @dataclass(eq=False, slots=True)
 class Segment:
-    """`line.text[start:end]`. The model is given `text`; if that is empty, there is nothing to translate."""
+    """A sentence, or a part of one. The model is given `text`; if that is empty, there is nothing to translate."""
 
     line: Line
     start: int
@@ -42,6 +42,10 @@ class Segment:
     tokens: list[int] = field(default_factory=list)
     prefix: str = ""  # the start of the translation, as the user gave it
     prefix_tokens: list[int] = field(default_factory=list)
+
+    @property
+    def source(self) -> str:
+        return self.line.text[self.start : self.end]
 
 
 @dataclass
@@ -127,6 +131,10 @@ class Segmenter:
                     len(self.tokenizer.decode([token]).strip()) < 2 for token in tokens
                 ):
                     span.stand_in = next(digits, "")
+            # The model was taught with words that it knows. It would take others for more text to translate.
+            if self.has_markers and span.kind in (Kind.TERM, Kind.NUMBER) and not span.stand_in:
+                known = span.kind is Kind.NUMBER or len(self.tokenizer.encode([span.text])[0]) <= len(span.text.split())
+                span.hint = span.text if known else ""
         if not self.has_markers and (words := [span for span in spans if span.kind is Kind.WORD]):
             for span, word in zip(words, (word for word in self.copied_words() if word.lower() not in text.lower())):
                 span.stand_in = word
@@ -142,7 +150,7 @@ def read_line(text: str, glossary: Glossary | None) -> Line:
 def _within(spans: list[Span], start: int, end: int) -> list[Span]:
     """Copies of the spans between two offsets, counted from the first. A tag whose partner is outside has none."""
     first, last = (bisect.bisect_left(spans, offset, key=lambda span: span.start) for offset in (start, end))
-    copies = {span: Span(span.start - start, span.end - start, span.text, span.kind) for span in spans[first:last]}
+    copies = {span: replace(span, start=span.start - start, end=span.end - start) for span in spans[first:last]}
     for span, copy in copies.items():
         copy.partner = copies.get(span.partner) if span.partner else None
     return list(copies.values())

@@ -23,7 +23,9 @@ class Span:
     text: str
     kind: Kind
     partner: "Span | None" = None
+    is_element: bool = False  # whether it is a whole pair of tags, with nothing to translate inside
     stand_in: str = ""  # a word that the model knows, to be shown in its place
+    hint: str = ""  # a term's translation, or a number, to be shown after its marker
 
     @property
     def is_tag(self) -> bool:
@@ -108,7 +110,7 @@ def protected_spans(line: str) -> list[Span]:
         if span.kind is Kind.CLOSE and opening and last_letter <= opening.start:
             while spans.pop() is not opening:
                 pass
-            span = Span(opening.start, end, line[opening.start : end], Kind.WORD)
+            span = Span(opening.start, end, line[opening.start : end], Kind.WORD, is_element=True)
         spans.append(span)
     return spans
 

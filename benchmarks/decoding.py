@@ -53,7 +53,7 @@ def ours(folder: Path, mode: str, batches: Batches) -> None:
         length = len(batch[-1])
         source = torch.tensor([[*tokens, EOS] + [BLANK] * (length - len(tokens)) for tokens in batch])
         limits = torch.full((len(batch),), length)
-        constraints = Constraints(vocabulary, limits, source[:, :0], copies=limits)
+        constraints = Constraints(vocabulary, limits, source[:, :0], limits[:, None].expand(-1, 2))
         with torch.inference_mode():
             assert set(map(len, greedy(batched.engine, source, source != BLANK, constraints))) == {length}
 

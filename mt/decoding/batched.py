@@ -11,8 +11,9 @@ from torch import Tensor
 from transept.core.attention.kernels import without_cudnn_attention
 from transept.core.data.tokenizers import Tokenizer
 from transept.core.runtime.memory import out_of_memory_says
-from transept.mt.decoding.constraints import EXTRA_TOKENS, Constraints, Vocabulary, allowed_copies
+from transept.mt.decoding.constraints import EXTRA_TOKENS, Constraints, Vocabulary
 from transept.mt.decoding.engine import EagerDecoder, Engine
+from transept.mt.decoding.loops import allowed_repeats
 from transept.mt.decoding.options import SearchOptions
 from transept.mt.decoding.sampling import Sampler
 from transept.mt.decoding.search import beam_search, greedy
@@ -117,6 +118,6 @@ class BatchedModel:
             self.vocabulary,
             torch.tensor([self.limit(request, ratio) for request in group], device=self.device),
             self._padded([request.prefix for request in group]),
-            allowed_copies(source, mask, self.vocabulary.longest_period),
+            allowed_repeats(source, mask),
             markers,
         )

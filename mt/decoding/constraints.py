@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from transept.core.data.tokenizers import Tokenizer
+from transept.mt.decoding.loops import LoopGuard
 from transept.mt.documents.markers import marker_tokens
 
 EXTRA_TOKENS = 10  # a translation's limit is a multiple of its source's tokens, and these
@@ -41,7 +42,7 @@ class Vocabulary:
     markers: Tensor  # the tokens of `MARKERS`, if the vocabulary has them
     next_state: Tensor  # [UTF-8 states, vocabulary]. State 0 is between characters.
     continues: Tensor  # [UTF-8 states, vocabulary]: the tokens that go on with an unfinished character
-    longest_period: int  # of the loops that are looked for
+    phrase_length: int  # about as many tokens as four words have
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, device: torch.device) -> "Vocabulary":
@@ -72,7 +73,7 @@ class Vocabulary:
             torch.tensor(marker_tokens(tokenizer), dtype=torch.long, device=device),
             next_state.to(device),
             continues.to(device),
-            48 if tokenizer.kind in ("byte", "char") else 16,
+            20 if tokenizer.kind in ("byte", "char") else 4,
         )
 
 
@@ -89,17 +90,8 @@ class Constraints:
     vocabulary: Vocabulary
     limits: Tensor  # [sentences]: the most tokens before the end marker
     prefixes: Tensor  # [sentences, longest prefix]: tokens that must come first, then -1
-    copies: Tensor  # [sentences]: how many times in a row a phrase may be said
+    repeats: Tensor  # [sentences, 2]: what `allowed_repeats` gives
     markers: Tensor | None = None  # [sentences, markers]: those that the source has, if any source has one
-
-
-def allowed_copies(source: Tensor, source_mask: Tensor, longest_period: int) -> Tensor:
-    """[sentences]: one more than the most times in a row that the source itself says anything."""
-    periods = torch.arange(1, longest_period + 1, device=source.device)[:, None]
-    positions = torch.arange(source.shape[1], device=source.device)
-    repeats = (source[:, (positions - periods).clamp(min=0)] == source[:, None]) & (positions >= periods)
-    last_change = torch.where(repeats & source_mask[:, None], -1, positions).cummax(-1).values
-    return ((positions - last_change).amax(-1) // periods[:, 0]).amax(-1) + 2
 
 
 class Guard:
@@ -107,38 +99,37 @@ class Guard:
 
     def __init__(self, constraints: Constraints) -> None:
         self.constraints, self.vocabulary, self.step = constraints, constraints.vocabulary, 0
-        limits = constraints.limits
+        vocabulary, limits = constraints.vocabulary, constraints.limits
+        # The banned tokens are among the first few hundred, where adding to all is quicker than picking them out.
+        self.bans = torch.zeros(int(vocabulary.banned.max()) + 1, device=limits.device)
+        self.bans[vocabulary.banned] = -math.inf
         self.shortest_limit = int(limits.min())
         self.sentences = torch.arange(len(limits), device=limits.device)
         self.states = torch.zeros_like(limits)  # of UTF-8
         self.pending = constraints.markers
-        # [rows, period - 1]: the token so far back; how many tokens in a row have equalled the one so far before them;
-        # and how many may.
-        periods = torch.arange(1, self.vocabulary.longest_period + 1, device=limits.device)
-        self.longest_runs = (constraints.copies[:, None] - 1) * periods
-        self.recent, self.runs = torch.full_like(self.longest_runs, -1), torch.zeros_like(self.longest_runs)
+        self.loops = LoopGuard(
+            constraints.repeats, int(limits.max()), vocabulary.phrase_length, vocabulary.shortest_loop
+        )
 
     def select(self, rows: Tensor) -> None:
         """Go on with these hypotheses, in this order."""
-        self.sentences, self.states, self.longest_runs, self.recent, self.runs = (
-            part.index_select(0, rows)
-            for part in (self.sentences, self.states, self.longest_runs, self.recent, self.runs)
-        )
+        self.sentences, self.states = self.sentences[rows], self.states[rows]
+        self.loops.select(rows)
         self.pending = None if self.pending is None else self.pending[rows]
 
     def apply(self, scores: Tensor, last: Tensor) -> None:
         """Take in each hypothesis's `last` token, and rule out in scores [rows, vocabulary] what may not follow it."""
         vocabulary = self.vocabulary
         self.states = vocabulary.next_state[self.states, last]
-        # Each of these rules comes before those that follow it here, so its scores are set aside first.
+        # A prefix, an unfinished character and a marker each overrule the bans, so their scores are set aside.
         forced, forced_tokens = self._forced(last)
         forced_scores = scores[forced, forced_tokens] if len(forced) else None
         unfinished = self.states.nonzero()[:, 0]
         unfinished_scores = scores[unfinished] if len(unfinished) else None
         marker_scores = None if self.pending is None else scores[:, vocabulary.markers]
 
-        scores.index_fill_(1, vocabulary.banned, -math.inf)
-        self._forbid_loops(scores, last)
+        scores[:, : len(self.bans)].add_(self.bans)
+        self.loops.apply(scores, last)
         if self.pending is not None and marker_scores is not None:
             self.pending = self.pending & (last[:, None] != vocabulary.markers)
             scores[:, vocabulary.markers] = marker_scores.where(self.pending, -math.inf)
@@ -164,13 +155,3 @@ class Guard:
         wanted.masked_fill_(limits[self.sentences] <= self.step, self.vocabulary.eos_id)
         rows = (wanted >= 0).nonzero()[:, 0]
         return rows, wanted[rows]
-
-    def _forbid_loops(self, scores: Tensor, last: Tensor) -> None:
-        """A phrase that has been said as often as it may cannot begin again."""
-        self.runs = (self.runs + 1) * (self.recent == last[:, None])
-        self.recent = torch.cat([last[:, None], self.recent[:, :-1]], 1)
-        rows, periods = (self.runs >= self.longest_runs).nonzero(as_tuple=True)
-        if len(rows):
-            tokens = self.recent[rows, periods]
-            looping = self.runs[rows, periods] >= self.vocabulary.shortest_loop[tokens]
-            scores[rows[looping], tokens[looping]] = -math.inf

@@ -29,7 +29,7 @@ class LoopGuard:
     def __init__(self, repeats: Tensor, max_steps: int, phrase_length: int, shortest_loop: Tensor) -> None:
         self.repeats, self.shortest_loop = repeats, shortest_loop
         periods = torch.arange(1, min(PHRASES_IN_VIEW * phrase_length, max_steps) + 1, device=repeats.device).int()
-        self.suspect_runs = periods.clamp(max=phrase_length - 1)
+        self.periods, self.suspect_runs = periods, periods.clamp(max=phrase_length - 1)
         self.recent = periods.new_full((len(repeats), len(periods)), -1)  # the token so far back
         self.runs = torch.zeros_like(self.recent)  # how many tokens in a row have equalled the one a period before
 
@@ -41,9 +41,10 @@ class LoopGuard:
         last = last.int()[:, None]
         self.runs.add_(1).mul_(self.recent == last)
         self.recent = torch.cat([last, self.recent[:, :-1]], 1)
-        suspects = (self.runs >= self.suspect_runs).nonzero()
-        if len(suspects):
-            rows, columns = suspects.unbind(1)
+        suspects = self.runs >= self.suspect_runs
+        # A ban needs a whole copy, or a phrase that has come twice. Most steps have neither, and end here.
+        if suspects.sum(1).max() > 1 or (self.runs >= self.periods).any():
+            rows, columns = suspects.nonzero(as_tuple=True)
             tokens, runs = self.recent[rows, columns].long(), self.runs[rows, columns]
             in_a_row, in_all = self.repeats[rows].unbind(1)
             _, phrases, counts = (rows * scores.shape[1] + tokens).unique(return_inverse=True, return_counts=True)

@@ -158,7 +158,7 @@ def with_nouns(pairs: list[Pair], rewrite: Callable[[str, str], Pair]) -> list[P
 def costs(translator: mt.Translator, lines: list[str], glossary: mt.Glossary, name: str, rounds: int) -> Iterator[Row]:
     def bare() -> object:
         requests = [Request(tokens, [], "", ()) for tokens in translator.source_tokenizer.encode(lines)]
-        found = translator.batched.search(requests, SearchOptions())
+        found = translator.batched.search(requests, SearchOptions(max_output_ratio=translator.text.max_output_ratio))
         return [translator.target_tokenizer.decode(best[0][1]) for best in found]
 
     if rounds:

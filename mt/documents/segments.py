@@ -117,9 +117,19 @@ class Segmenter:
         if spans:
             _pair_quotes(spans)
             self._give_stand_ins(spans, free)
-        markers = assign_markers(_inner(spans, free)) if self.has_markers and spans else {}
+        markers = {}
+        if self.has_markers and spans:
+            # Around words that it knows, a model writes better than around a marker, and alignment finds them well.
+            familiar = [
+                s for s in spans if s.kind is Kind.TERM and self.language.spaced and self._knows(free[s.start : s.end])
+            ]
+            markers = assign_markers([span for span in _inner(spans, free) if span not in familiar])
         text, places = model_text(free, 0, len(free), spans, markers)
         return Segment(line, start, end, text, spans, markers, places, capitals)
+
+    def _knows(self, words: str) -> bool:
+        """Whether each of the words is one token."""
+        return len(self.tokenizer.encode([words])[0]) <= len(words.split())
 
     def _give_stand_ins(self, spans: list[Span], text: str) -> None:
         """A placeholder gets a word that the model copies, and a number that it could only spell out gets a digit."""
@@ -133,8 +143,7 @@ class Segmenter:
                     span.stand_in = next(digits, "")
             # The model was taught with words that it knows. It would take others for more text to translate.
             if self.has_markers and span.kind in (Kind.TERM, Kind.NUMBER) and not span.stand_in:
-                known = span.kind is Kind.NUMBER or len(self.tokenizer.encode([span.text])[0]) <= len(span.text.split())
-                span.hint = span.text if known else ""
+                span.hint = span.text if span.kind is Kind.NUMBER or self._knows(span.text) else ""
         if not self.has_markers and (words := [span for span in spans if span.kind is Kind.WORD]):
             for span, word in zip(words, (word for word in self.copied_words() if word.lower() not in text.lower())):
                 span.stand_in = word

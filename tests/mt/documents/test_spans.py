@@ -9,7 +9,7 @@ UNSPACED = r"""
 %s %d %-5.2f %(n)d %1$s %lld %% %1 %L2 %@ %{name} %<n>d %PATH% %<PRIu64> {} {0} {name} {name!r:>10} {{user.name}}
 ${HOME} #{x} $HOME $1 $(pwd) <x2/> <br> <br/> <file> &nbsp; &#160; `code` ``a`b`` :func:`len` :py:meth:`a.b`
 `link<http://a.b>`_ |name| [#]_ [^1] https://example.org/a?b=1&c=%20 http://a.org/b_(c) www.example.org
-bob.o'neil+x@mail.example.org <https://a.b> <bob@a.org> os.getcwd() __init__ <b>{name}</b> \n
+bob.o'neil+x@mail.example.org <https://a.b> <bob@a.org> os.getcwd() __init__ <b>{name}</b> \n \*\*
 """
 WHOLE = [*UNSPACED.split(), "{% if x %}", "{{ a }}", "<%= x %>", "<!-- a. B -->", '<img alt="a > b">', "``a. B``"]
 

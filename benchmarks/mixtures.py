@@ -9,8 +9,7 @@ from typing import Any
 
 from common import parser, table, transept
 
-STEPS, TUNING_STEPS = 540, 600
-TUNING = f"-maxSteps {TUNING_STEPS} -validEvery {TUNING_STEPS} -growVocab 1500"
+STEPS = 540
 
 
 def main() -> None:
@@ -36,11 +35,15 @@ def main() -> None:
         rows = [[lang, bleu(model, args.data, lang), bleu(both, args.data, lang)] for lang, model in single.items()]
         table(["English to", f"a model each, {STEPS} steps", f"one model, {2 * STEPS} steps"], rows)
 
-        tuning = "-initFrom", single["fr"], *TUNING.split()
+        def tuned(name: str, steps: int, *data: Any) -> Path:
+            limit = "-maxSteps", steps, "-validEvery", steps
+            return train(name, "-initFrom", single["fr"], "-growVocab", 1500, *limit, "-datapath", *data)
+
         models = {
             "before": single["fr"],
-            "the manual alone": train("alone", *tuning, "-datapath", args.manual),
-            "mixed, `-weights 1 1`": train("mixed", *tuning, "-datapath", args.manual, args.data, "-weights", 1, 1),
+            "the manual alone, 600 steps": tuned("alone", 600, args.manual),
+            "`-weights 1 1`, 600 steps": tuned("mixed", 600, args.manual, args.data, "-weights", 1, 1),
+            "`-weights 1 2`, 900 steps": tuned("mixed-more", 900, args.manual, args.data, "-weights", 1, 2),
         }
         rows = [[name, bleu(model, args.data), bleu(model, args.manual)] for name, model in models.items()]
         table(["fine-tuned on", "Multi30k", "the manual"], rows)

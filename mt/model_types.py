@@ -68,9 +68,9 @@ _SIZES = (
     _Size(6, 3, 384, 6, 1536, 16_000, 8192),
     _Size(6, 3, 512, 8, 2048, 32_000, 16384),
 )
-_TOKENS_A_WEIGHT = 12  # a model that would see fewer in the time is beaten by a smaller one
-# What training achieves, not a peak: a thread with AVX2 and with AVX-512, and a GPU.
-_FLOPS_A_SECOND = {"AVX2": 45e9, "AVX512": 80e9, "cuda": 30e12}
+_TOKENS_A_WEIGHT = 8  # a model that would see fewer in the time is beaten by a smaller one
+# What training achieves on a thread with AVX2, as measured; and guesses for one with AVX-512, and for a GPU.
+_FLOPS_A_SECOND = {"AVX2": 30e9, "AVX512": 55e9, "cuda": 30e12}
 _GPU_STEPS_A_SECOND = 30  # the host launches no more, however small the model
 _LARGE_ALPHABETS, _ROOM_FOR_THEM = {"Hans", "Hant", "Hani", "Jpan", "Kore"}, 8000
 
@@ -137,7 +137,7 @@ def _for_time(
     size = enough[-1] if enough else _SIZES[0]
     if tokens(own) >= tier["epochs"] * epoch_tokens or size.weights >= own.weights:
         return {}
-    warmup = max(20, min(2000, round(0.05 * tokens(size) / size.batch_size)))
+    warmup = max(20, min(2000, round(0.075 * tokens(size) / size.batch_size)))
     recipe: dict[str, Any] = size._asdict() | {"warmup": warmup, "cooldown": 0.5}
     if tokens(size) < 5 * epoch_tokens:  # too few epochs to overfit, and one table takes longer to learn three jobs
         recipe |= {"dropout": 0.0, "tie_embeddings": False}

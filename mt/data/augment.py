@@ -96,7 +96,7 @@ class _Augmenter:
                 yield Span(*ours, text, kind, hint=text if kind is Kind.TERM else ""), Span(*theirs, text, kind)
 
     def _grown(
-        self, seed: int, links: dict[int, int], texts: Pair, words: Sequence[Sequence[Word]], chance: float
+        self, seed: int, links: dict[int, int], texts: Pair, words: Sequence[Sequence[Word]], probability: float
     ) -> dict[int, int]:
         """Takes from `links` a phrase around the word `seed` whose words are neighbours on both sides."""
 
@@ -106,7 +106,7 @@ class _Augmenter:
             return index in (min(taken) - 1, max(taken) + 1) and between in ("", " ", "-")
 
         phrase = {seed: links.pop(seed)}
-        while self.rng.random() < chance:
+        while self.rng.random() < probability:
             near = [i for i in (min(phrase) - 1, max(phrase) + 1) if i in links]
             near = [i for i in near if adjoins(0, i, list(phrase)) and adjoins(1, links[i], list(phrase.values()))]
             if not near:

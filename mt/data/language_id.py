@@ -45,9 +45,9 @@ def _label(tag: str) -> str | None:
 def _other_language(text: str, expected: str | None) -> str | None:
     if not (expected and (words := words_of(text))):
         return None
-    found, chance = identifier().classify(words)
-    if found in (expected, "zxx") or chance < 0.3:  # zxx is no language
+    found, probability = identifier().classify(words)
+    if found in (expected, "zxx") or probability < 0.3:  # zxx is no language
         return None
     if found in _HAN and (expected in _HAN or (expected == "ja" and not re.search("[，的们这是]", words))):
         return None  # names and titles in Japanese are often all in Chinese characters
-    return found if chance > MIN_ODDS * dict(identifier().rank(words))[expected] else None
+    return found if probability > MIN_ODDS * dict(identifier().rank(words))[expected] else None

@@ -16,9 +16,9 @@ def copied_words(model: BatchedModel) -> list[str]:
         group = words[start : start + GROUP]
         requests = [Request(tokens, [], "", ()) for tokens in source.encode(group)]
         for word, ((_, tokens), *_) in zip(group, model.search(requests, SearchOptions())):
-            said = target.decode(tokens).lower().strip(" .").split()
-            if word.lower() in said and len(said) <= 2:
-                copied[word] = said[0] != word.lower()
+            words_out = target.decode(tokens).lower().strip(" .").split()
+            if word.lower() in words_out and len(words_out) <= 2:
+                copied[word] = words_out[0] != word.lower()
         if len(copied) >= ENOUGH:
             break
     return sorted(copied, key=lambda word: not copied[word])

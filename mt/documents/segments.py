@@ -120,9 +120,9 @@ class Segmenter:
         markers = {}
         if self.has_markers and spans:
             # Around words that it knows, a model writes better than around a marker, and alignment finds them well.
-            familiar = [
-                s for s in spans if s.kind is Kind.TERM and self.language.spaced and self._knows(free[s.start : s.end])
-            ]
+            # In a script without spaces that holds for every term, as the model spells a name out from its characters.
+            terms = (span for span in spans if span.kind is Kind.TERM)
+            familiar = [s for s in terms if not self.language.spaced or self._knows(free[s.start : s.end])]
             markers = assign_markers([span for span in _inner(spans, free) if span not in familiar])
         text, places = model_text(free, 0, len(free), spans, markers)
         return Segment(line, start, end, text, spans, markers, places, capitals)

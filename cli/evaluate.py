@@ -49,6 +49,7 @@ def run(arguments: list[str]) -> None:
     if settings.task == "mt":
         settings = in_direction(checkpoint, **direction(args)).settings
         args.source_lang, args.target_lang = settings.source_lang, settings.target_lang
+    del checkpoint  # the model is loaded by its own class, and these weights would stay beside it
     splits = held_out(args, settings)
     results = _translation(args, splits) if settings.task == "mt" else _language(args, splits)
     if args.json:

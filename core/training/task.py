@@ -104,9 +104,9 @@ class Task(ABC):
     def starting_weights(self, start: Checkpoint) -> dict[str, Tensor]:
         return start.weights
 
+    @abstractmethod
     def forward(self, model: nn.Module, batch: Batch, memory: Memory) -> tuple[Tensor, Memory]:
         """The hidden states, and the memory that the batch's rows carry to the next step."""
-        return model(*batch.inputs), []
 
     @abstractmethod
     def validate(self, model: Any, max_batches: int) -> dict[str, Any]:

@@ -29,8 +29,8 @@ SAMPLE_PAIRS = 200_000
 MAX_CHARACTERS_A_TOKEN = 64  # a line longer than this allows is over-long, and is not even tokenized
 
 
-def corpus_tokenizers(train: Split | Sequence[Split], config: DataConfig) -> list[Tokenizer]:
-    """The source's tokenizer and the target's, learned from a sample of `train` or read from a file.
+def corpus_tokenizers(splits: Sequence[Split], config: DataConfig) -> list[Tokenizer]:
+    """The source's tokenizer and the target's, learned from a sample of `splits` or read from a file.
 
     Several corpora each give an equal part of the sample, as far as they can, so that a small one is not drowned.
     """
@@ -42,8 +42,6 @@ def corpus_tokenizers(train: Split | Sequence[Split], config: DataConfig) -> lis
         return [ByteTokenizer(len(SPECIALS)) if config.tokenizer == "byte" else read_tokenizer(config.tokenizer)] * 2
 
     languages = config.source_lang, config.target_lang
-
-    splits = [train] if isinstance(train, Split) else train
     sizes = [config.vocab_size, config.target_vocab_size or config.vocab_size]
 
     def learn() -> list[dict[str, object]]:

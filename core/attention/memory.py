@@ -22,8 +22,13 @@ class MemoryAttention(Attention):
         return q, *split_heads(self.key_value(context), self.heads, self.d_head)
 
     def distance_range(self, q: Tensor, k: Tensor) -> Tensor:
-        """The query-key distances in descending order, as `by_key` expects them in its columns."""
-        return torch.arange(k.shape[-2] - 1, -2 if self.causal else -q.shape[-2] - 1, -1, device=q.device)
+        """The query-key distances in descending order, as `by_key` expects them in its columns.
+
+        A few more than it reads round the count up to a multiple of 8, without which a GPU's products are slow.
+        """
+        keys = k.shape[-2]
+        count = keys + (1 if self.causal else q.shape[-2])
+        return keys - 1 - torch.arange(count + -count % 8, device=q.device)
 
     def visible(self, q: Tensor, k: Tensor, state: LayerState, nearest: int, farthest: int) -> Tensor:
         """[..., queries, keys]: keys at these distances. A two-way layer looks as far ahead as back."""

@@ -1,5 +1,6 @@
 """The output projection and its loss, computed together in chunks so that the full logits never exist."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from transept.core.nn.native.library import call, runs_natively
 IGNORED = -100  # the target of padding, in a batch of static shape
 
 ChunkResult = tuple[Tensor, Tensor, Tensor | None]
-ChunkLoss = Callable[[Tensor, Tensor, Tensor | None, Tensor, float], ChunkResult]
+ChunkLoss = Callable[[Tensor, Tensor, Tensor | None, Tensor, float, int], ChunkResult]
 
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
@@ -22,39 +23,45 @@ def chunk_rows(vocabulary: int, device: torch.device) -> int:
 
 
 def eager_chunk(
-    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float, padded: bool = False
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float, words: int, padded: bool = False
 ) -> ChunkResult:
     """The cross-entropy of one chunk of hidden states x [rows, width], with its gradients.
 
     Returns the summed loss, its gradient at the logits [rows, vocabulary], and at the bias [vocabulary]. The loss
     lacks label smoothing's term in the mean logit, which the caller adds for all chunks at once.
     Rows of `x` past the targets do not count, and nor, if `padded`, do those whose target is IGNORED.
+    Rows of `weight` past the first `words` are zeros, and get no probability.
     """
-    if runs_natively(x):
+    if runs_natively(x) and words == len(weight):
         return _native_chunk(x, weight, bias, targets, smoothing)
     count, exact = len(targets), torch.promote_types(x.dtype, torch.float32)
     logits, wanted = product(x, weight, bias), (torch.arange(count, device=x.device), targets.clamp(min=0))
+    logits[:, words:].fill_(-math.inf)
     grad = logits.softmax(-1)
     # The largest probability never underflows, so it gives the log-sum-exp in any precision.
     log_sum = logits.amax(-1).to(exact) - grad.amax(-1).to(exact).log()
     loss = (log_sum[:count] - (1 - smoothing) * logits[wanted].to(exact)).where(targets != IGNORED, 0).sum()
     grad[wanted] -= 1 - smoothing
     if smoothing:
-        grad -= smoothing / len(weight)
+        grad -= smoothing / words
     if padded:
         grad[:count] *= (targets != IGNORED)[:, None]
     grad[count:].zero_()
     return loss, grad, None if bias is None else grad.sum(0)
 
 
-def fusable_chunk(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float) -> ChunkResult:
+def fusable_chunk(
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float, words: int
+) -> ChunkResult:
     """The same with nothing done in place, so that torch.compile fuses all that follows the product."""
     targets = pad(targets, (0, len(x) - len(targets)), value=IGNORED)[:, None]
     logits, real = product(x, weight, bias).to(torch.promote_types(x.dtype, torch.float32)), targets != IGNORED
+    columns = torch.arange(len(weight), device=x.device)
+    logits = logits.where(columns < words, -math.inf)
     log_sum = logits.logsumexp(1, keepdim=True)
     loss = (log_sum - (1 - smoothing) * logits.gather(1, targets.clamp(min=0))).where(real, 0).sum()
-    one_hot = torch.arange(len(weight), device=x.device) == targets
-    grad = ((logits - log_sum).exp() - (1 - smoothing) * one_hot - smoothing / len(weight)).where(real, 0).to(x.dtype)
+    grad = (logits - log_sum).exp() - (1 - smoothing) * (columns == targets) - smoothing / words
+    grad = grad.where(real, 0).to(x.dtype)
     return loss, grad, None if bias is None else grad.sum(0)
 
 
@@ -70,6 +77,12 @@ def _native_chunk(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tenso
     return losses.sum(), grad, grad_bias.sum(0)
 
 
+def _padded(x: Tensor, multiple: int) -> Tensor:
+    """`x` with rows of zeros added, up to a `multiple`."""
+    extra = -len(x) % multiple
+    return pad(x, (0, 0) * (x.dim() - 1) + (0, extra)) if extra else x
+
+
 class _ProjectedCrossEntropy(torch.autograd.Function):
     """Takes the gradients in the forward pass, while each chunk's logits are at hand."""
 
@@ -82,43 +95,54 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         targets: Tensor,
         smoothing: float,
         chunk_loss: ChunkLoss,
+        multiple: int,
         dtype: torch.dtype,
     ) -> Tensor:
-        vocabulary, exact = len(weight), weight.dtype
-        low_weight, low_bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        words, exact = len(weight), weight.dtype
+        low_weight = _padded(weight.to(dtype), multiple)
+        low_bias = None if bias is None else _padded(bias.to(dtype), multiple)
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        grad_weight = weight.new_zeros(low_weight.shape) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
         # Smoothing's share of the loss needs only the mean logit, which is linear in the hidden states.
         real = (targets != IGNORED).to(exact)
         total = -smoothing * (real @ (hidden.to(exact) @ weight.mean(0) + (0 if bias is None else bias.mean())))
-        rows = chunk_rows(vocabulary, hidden.device)
+        rows = chunk_rows(words, hidden.device)
         for start in range(0, len(hidden), rows):
             x = hidden[start : start + rows].to(dtype)
             count = len(x)
             if x.is_cpu:  # few shapes, for the reason that `padded_rows` gives
-                x = pad(x, (0, 0, 0, -count % 32))
-            loss, grad, column_sums = chunk_loss(x, low_weight, low_bias, targets[start : start + rows], smoothing)
+                x = _padded(x, 32)
+            wanted = targets[start : start + rows]
+            loss, grad, column_sums = chunk_loss(x, low_weight, low_bias, wanted, smoothing, words)
             total += loss
             grad_hidden[start : start + rows] = product(grad, low_weight.t())[:count]
             if grad_weight is not None:
                 add_weight_gradient(grad_weight, grad, x)
             if grad_bias is not None and column_sums is not None:
-                grad_bias += column_sums
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+                grad_bias += column_sums[:words]
+        ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight[:words], grad_bias)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None, None, None
+        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), *[None] * 5
 
 
 def projected_cross_entropy(
-    projection: Linear, hidden: Tensor, targets: Tensor, smoothing: float = 0.0, chunk_loss: ChunkLoss = eager_chunk
+    projection: Linear,
+    hidden: Tensor,
+    targets: Tensor,
+    smoothing: float = 0.0,
+    chunk_loss: ChunkLoss = eager_chunk,
+    multiple: int = 1,
 ) -> Tensor:
-    """The summed, label-smoothed cross-entropy of projection(hidden [tokens, width]) with targets [tokens]."""
+    """The summed, label-smoothed cross-entropy of projection(hidden [tokens, width]) with targets [tokens].
+
+    The products run over a vocabulary that is padded to a `multiple`, which leaves the results as they are.
+    """
     hidden, weight, bias = projection.operands(hidden)
-    kind, arguments = hidden.device.type, (hidden, weight, bias, targets, smoothing, chunk_loss)
+    kind, arguments = hidden.device.type, (hidden, weight, bias, targets, smoothing, chunk_loss, multiple)
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return _ProjectedCrossEntropy.apply(*arguments, weight.dtype)
     with torch.autocast(kind, enabled=False):
@@ -155,13 +179,14 @@ class SoftmaxOutput(Output):
     def __init__(self, d_model: int, vocabulary: int, bias: bool, tied: nn.Embedding | None) -> None:
         super().__init__()
         self.vocabulary = vocabulary
-        self.chunk_loss: ChunkLoss = eager_chunk  # the trainer changes it for static shapes
+        self.chunk_loss: ChunkLoss = eager_chunk  # the trainer changes these two for static shapes
+        self.multiple = 1
         self.projection = Linear(d_model, vocabulary, bias)
         if tied is not None:
             self.projection.weight = tied.weight
 
     def loss(self, hidden: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        return projected_cross_entropy(self.projection, hidden, targets, smoothing, self.chunk_loss)
+        return projected_cross_entropy(self.projection, hidden, targets, smoothing, self.chunk_loss, self.multiple)
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         logits = self.projection(hidden)

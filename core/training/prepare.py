@@ -21,6 +21,9 @@ from transept.core.training.lora import is_adapter
 from transept.core.transformer.layers import Layer, Stack
 from transept.profiling.modules import annotate
 
+# A GPU's fast products want every row of the logits aligned in memory, which GPT-2's 50,257 words would not leave them.
+VOCABULARY_MULTIPLE = 64
+
 
 @dataclass(frozen=True)
 class Preparation(FineTuningSettings):
@@ -52,6 +55,7 @@ def prepare(model: nn.Module, how: Preparation, ranks: Ranks, weights: dict[str,
             module.chunk_loss = (
                 torch.compile(fusable_chunk, dynamic=False) if fused else partial(eager_chunk, padded=True)
             )
+            module.multiple = 1 if ranks.device.type == "cpu" else VOCABULARY_MULTIPLE
         if how.profile_layers and (isinstance(module, Layer) or name.endswith("attention")):
             annotate(module, name)
 

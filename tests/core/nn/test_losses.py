@@ -32,13 +32,14 @@ def test_loss_and_gradients_equal_pytorchs_in_float64(smoothing, bias, dtype, to
         assert (a - b).norm() <= tolerance * b.norm()
 
 
+@pytest.mark.parametrize(("multiple", "bias"), [(1, True), (64, True), (8, False)])
 @pytest.mark.parametrize("kind", ["native", "eager", "fusable"])
-def test_padding_counts_for_nothing(kind, device):
-    projection = jitter(Linear(12, 37)).to(device, torch.float32 if kind == "native" else torch.float64)
+def test_padding_of_the_batch_and_of_the_vocabulary_counts_for_nothing(kind, multiple, bias, device):
+    projection = jitter(Linear(12, 37, bias)).to(device, torch.float32 if kind == "native" else torch.float64)
     hidden = torch.randn(700, 12, device=device, dtype=projection.weight.dtype, requires_grad=True)
     targets = torch.randint(37, (700,), device=device).where(torch.rand(700, device=device) < 0.8, IGNORED)
     chunk_loss = fusable_chunk if kind == "fusable" else partial(eager_chunk, padded=True)
-    ours = projected_cross_entropy(projection, hidden, targets, 0.1, chunk_loss)
+    ours = projected_cross_entropy(projection, hidden, targets, 0.1, chunk_loss, multiple)
     expected = cross_entropy(projection(hidden), targets, label_smoothing=0.1, reduction="sum")
     results = ([loss, *torch.autograd.grad(loss, [hidden, *projection.parameters()])] for loss in (ours, expected))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

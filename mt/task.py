@@ -16,10 +16,10 @@ from transept.core.data.tokenizers import Tokenizer
 from transept.core.runtime.log import log
 from transept.core.runtime.ranks import Ranks
 from transept.core.settings import Settings
-from transept.core.training.task import Batch, BatchStream, Memory, Task
+from transept.core.training.task import Batch, Memory, Task
 from transept.core.transformer.config import ModelConfig
 from transept.mt.data.augment import augmented
-from transept.mt.data.batching import PackedStream, PaddedStream
+from transept.mt.data.batching import training_streams
 from transept.mt.data.mixing import MixtureStream, mixture_shares
 from transept.mt.data.pairs import Pair
 from transept.mt.data.shortlisting import learn_shortlist
@@ -66,12 +66,13 @@ class TranslationTask(Task):
             inherited = start.tokenizers if start else None
             self.tokenizers = run_tokenizers(splits, s.select(DataConfig), inherited, markers=s.augment > 0)
         s = with_augmentation(s, self.tokenizers)
-        self.train, streams = [], list[BatchStream]()
+        corpora = []
         for part, split in zip(trained, splits):
             tokenizers, config = self._tokenizers_and_config(part, s)
-            self.train.append(tokenize(augmented(split, tokenizers, config, s.augment), tokenizers, s.max_length))
-            stream = PackedStream if s.static_shapes else PaddedStream
-            streams.append(stream(self.train[-1], tokenizers, ranks, s.batch_size, s.seed))
+            tokenized = tokenize(augmented(split, tokenizers, config, s.augment), tokenizers, s.max_length)
+            corpora.append((tokenized, tokenizers))
+        self.train = [tokenized for tokenized, _ in corpora]
+        streams = training_streams(corpora, ranks, s.batch_size, s.seed, s.static_shapes)
         s = with_decoding_defaults(s, splits, self.train)
         if start and start.training:
             self.shortlist = start.shortlist

@@ -1,5 +1,6 @@
 """Batches by token count: padded, of pairs of like length; or packed, in static shapes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,19 @@ import torch
 from transept.core.data.tokenizers import Tokenizer
 from transept.core.nn.loss import IGNORED
 from transept.core.runtime.ranks import Ranks, share_of
-from transept.core.training.task import Batch, EpochStream, Work
-from transept.mt.data.packing import Rows, Shape, pack
+from transept.core.training.task import Batch, BatchStream, EpochStream, Work
+from transept.mt.data.packing import Rows, Shape, choose_shapes, pack
 from transept.mt.data.tokenized import Sentences, Tokenized
+
+
+def training_streams(
+    corpora: Sequence[tuple[Tokenized, list[Tokenizer]]], ranks: Ranks, batch_size: int, seed: int, static: bool
+) -> list[BatchStream]:
+    """A stream for each corpus. If `static`, they are packed, all in the same shapes."""
+    if not static:
+        return [PaddedStream(*corpus, ranks, batch_size, seed) for corpus in corpora]
+    shapes = choose_shapes([_marked_lengths(pairs) for pairs, _ in corpora], batch_size)
+    return [PackedStream(*corpus, ranks, shapes, seed) for corpus in corpora]
 
 
 class BatchPlan:
@@ -93,15 +104,21 @@ def _padded(sentences: Sentences, tokenizer: Tokenizer, rows: np.ndarray) -> tup
     return padded, columns <= lengths
 
 
+def _marked_lengths(pairs: Tokenized) -> np.ndarray:
+    """[2, pairs]: of the sources and the targets, each with its marker."""
+    return np.stack([pairs.source.lengths, pairs.target.lengths]).astype(np.int64) + 1
+
+
 class PackedStream(EpochStream):
     """Training batches in static shapes. Empty rows even out the ranks and the micro-batches."""
 
-    def __init__(self, pairs: Tokenized, tokenizers: list[Tokenizer], ranks: Ranks, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, pairs: Tokenized, tokenizers: list[Tokenizer], ranks: Ranks, shapes: tuple[Shape, Shape], seed: int
+    ) -> None:
         self.pairs, self.tokenizers, self.ranks, self.seed = pairs, tokenizers, ranks, seed
-        self.groups = pack(pairs.source.lengths + 1, pairs.target.lengths + 1, batch_size)
+        self.groups = pack(_marked_lengths(pairs), *shapes)
         self.steps_per_epoch, longest = sum(group.batches for group in self.groups), self.groups[-1].shape
-        length = max(longest.source, longest.target)
-        self.largest_batch = -(-batch_size // length), length
+        self.largest_batch = longest.rows, max(longest.source, longest.target)
         self._epoch, self._batches = 0, self._epoch_batches(0)
 
     def _epoch_batches(self, epoch: int) -> list[tuple[Rows, np.ndarray, np.ndarray]]:

@@ -4,6 +4,7 @@ Filling rows is bin packing in two dimensions, the source's and the target's. It
 lengths, so its cost hardly grows with the corpus. Each epoch then shuffles the rows, and the pairs of equal lengths.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,18 +81,24 @@ def _patterns(
     return patterns
 
 
-def pack(source_lengths: np.ndarray, target_lengths: np.ndarray, batch_size: int) -> list[Rows]:
-    """Every pair in a row: in short rows if it fits them, and else in rows that are as long as the longest pair."""
-    lengths = np.stack([source_lengths, target_lengths]).astype(np.int64)
-    pairs, proportion = np.arange(lengths.shape[1]), lengths.sum(1) / lengths.sum(1).max()
+def choose_shapes(corpora: Sequence[np.ndarray], batch_size: int) -> tuple[Shape, Shape]:
+    """Short rows, and rows as long as the longest pair, for corpora of these lengths [2, pairs].
+
+    The corpora of a mixture share them, since each shape is compiled and captured anew.
+    """
+    totals = np.sum([lengths.sum(1) for lengths in corpora], 0)
+    proportion = totals / totals.max()
     short = _shape(min(ROW_LENGTH, max(16, batch_size // 4)) * proportion, batch_size)
-    too_long = (lengths[0] > short.source) | (lengths[1] > short.target)
+    longest = np.ceil(np.max([lengths.max(1) for lengths in corpora], 0) / ALIGNMENT) * ALIGNMENT
+    balanced = max(longest[proportion.argmax()], short.source, short.target) * proportion
+    return short, _shape(np.maximum(longest, balanced), batch_size)
+
+
+def pack(lengths: np.ndarray, short: Shape, long: Shape) -> list[Rows]:
+    """Every pair of `lengths` [2, pairs] in a row: in a short one if it fits, and else in a long one."""
+    pairs, too_long = np.arange(lengths.shape[1]), (lengths[0] > short.source) | (lengths[1] > short.target)
     if not too_long.any():
         return [Rows(short, pairs, lengths, None)]
-    longest = np.ceil(lengths.max(1) / ALIGNMENT) * ALIGNMENT
-    long = _shape(
-        np.maximum(longest, max(longest[proportion.argmax()], short.source, short.target) * proportion), batch_size
-    )
     mostly_long = 2 * lengths[:, too_long].sum() > lengths.sum()
     first = Rows(long, pairs, lengths, None if mostly_long else short)
     rest = first.left_over

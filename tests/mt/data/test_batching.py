@@ -8,8 +8,8 @@ from transept.core.data.text import read_lines
 from transept.core.data.tokenizers import BLANK, BOS, EOS, ByteTokenizer
 from transept.core.nn.loss import IGNORED
 from transept.core.runtime.ranks import Ranks
-from transept.mt.data.batching import BatchPlan, PackedStream, collate
-from transept.mt.data.packing import pack
+from transept.mt.data.batching import BatchPlan, collate, training_streams
+from transept.mt.data.packing import choose_shapes, pack
 from transept.mt.data.split import in_memory
 from transept.mt.data.tokenized import tokenize
 
@@ -61,7 +61,7 @@ def test_packed_epochs_hold_every_pair_once_in_two_shapes(seed):
         for _ in range(rng.choice([1, 7, 300]))
     ]
     pairs, budget = tokenize(in_memory(texts, "x"), BYTES, 4000), rng.choice([10, 300, 3000])
-    streams = [PackedStream(pairs, BYTES, Ranks(CPU, rank, ranks), budget, seed) for rank in range(ranks)]
+    streams = [training_streams([(pairs, BYTES)], Ranks(CPU, i, ranks), budget, seed, True)[0] for i in range(ranks)]
     epochs, shapes = [], set()
     for epoch in (0, 1, 0):
         epochs.append([])
@@ -80,6 +80,21 @@ def test_packed_epochs_hold_every_pair_once_in_two_shapes(seed):
     )
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_corpora_of_a_mixture_share_two_shapes(seed):
+    rng, corpora = random.Random(seed), []
+    for _ in range(5):
+        means = rng.choice([3, 10, 60]), rng.choice([3, 10, 60])
+        corpora.append([tuple("a" * (1 + int(rng.expovariate(1 / mean))) for mean in means) for _ in range(60)])
+    tokenized = [(tokenize(in_memory(texts, "x"), BYTES, 4000), BYTES) for texts in corpora]
+    shapes = set()
+    for texts, stream in zip(corpora, training_streams(tokenized, Ranks(CPU), 600, seed, True), strict=True):
+        batches = [stream.work(0, index, 1).batches[0] for index in range(stream.steps_per_epoch)]
+        assert sorted(pair for batch in batches for pair in unpacked(batch)) == sorted(texts)
+        shapes |= {batch.shape for batch in batches}
+    assert len(shapes) <= 2
+
+
 @pytest.mark.parametrize(("name", "languages"), [("multi30k", ("en", "de")), ("kyoto", ("ja", "en"))])
 def test_real_corpora_pack_with_under_a_tenth_of_padding(name, languages, real_data):
     """Lengths in bytes over 4 stand in for subwords, which would take long to learn."""
@@ -87,6 +102,6 @@ def test_real_corpora_pack_with_under_a_tenth_of_padding(name, languages, real_d
     sides = [read_lines(real_data / name / f"train.{language}.{suffix}") for language in languages]
     lengths = np.array([[2 + len(line.encode()) // 4 for line in side] for side in sides])
     lengths = lengths[:, lengths.max(0) <= 257]
-    groups = pack(*lengths, 10_000)
+    groups = pack(lengths, *choose_shapes([lengths], 10_000))
     slots = sum(group.batches * group.shape.rows * (group.shape.source + group.shape.target) for group in groups)
     assert 0.9 < lengths.sum() / slots <= 1

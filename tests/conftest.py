@@ -3,6 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when PyTorch's compiler first imports it
+
 from helpers import MICRO, copy_pairs
 from processes import quick_runs  # noqa: F401
 

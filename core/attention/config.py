@@ -21,6 +21,7 @@ class AttentionConfig:
     attention_dropout: float = 0.0
     embedding_dropout: float = 0.0
     flex_attention: bool = False
+    triton_attention: bool = False
     positions: str = "sinusoidal"
     local_init: bool = False
     init_std: float = 0.0

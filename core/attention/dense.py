@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from transept.core.attention.base import Attention, join_heads, split_heads
 from transept.core.attention.config import AttentionConfig
-from transept.core.attention.kernels import attend, distances, key_mask
+from transept.core.attention.kernels import attend, attend_packed, distances, key_mask
 from transept.core.attention.state import LayerState
 from transept.core.errors import UserError
 from transept.core.nn.dropout import Dropout
@@ -19,6 +19,7 @@ class DenseAttention(Attention):
     def __init__(self, config: AttentionConfig, causal: bool) -> None:
         super().__init__(config, causal)
         self.scale_scores, self.max_distance, self.distance_bias = config.scale_scores, config.max_distance, None
+        self.triton = config.triton_attention
         if config.distance_buckets:
             if config.max_distance <= (exact := config.distance_buckets // 2):
                 raise UserError(f"-maxDistance must be above {exact}, which is half of -distanceBuckets. Raise it.")
@@ -27,12 +28,16 @@ class DenseAttention(Attention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: LayerState) -> Tensor:
         q = q if self.scale_scores else q * self.d_head**0.5
-        if state.packed_mask is not None:
-            return attend(q, k, v, state.packed_mask, False, self.dropout.rate, self._bias(q, k))
-        return attend(q, k, v, key_mask(state.keep), self.causal, self.dropout.rate, self._bias(q, k))
+        p, bias = self.dropout.rate, self._bias(q, k)
+        if state.packed_mask is None:
+            return attend(q, k, v, key_mask(state.keep), self.causal, p, bias)
+        return attend_packed(q, k, v, state.packed_mask, p, bias, self.triton)
 
     def _bias(self, q: Tensor, k: Tensor) -> Tensor | None:
-        return None if self.distance_bias is None else self._bias_at(distances(q.shape[2], k.shape[2], q.device))
+        """[heads, queries, keys], contiguous: with any other layout, a GPU leaves its fused kernel for a plain one."""
+        if self.distance_bias is None:
+            return None
+        return self._bias_at(distances(q.shape[2], k.shape[2], q.device)).contiguous()
 
     def _bias_at(self, distance: Tensor) -> Tensor:
         """T5's relative position bias (Raffel et al. 2020), [heads, *distance.shape].
@@ -66,7 +71,7 @@ class CrossAttention(nn.Module):
         self.query = Linear(config.d_model, inner, config.attention_bias)
         self.key_value = Linear(config.d_model, 2 * inner, config.attention_bias)
         self.output = Linear(inner, config.d_model, config.attention_bias)
-        self.dropout = Dropout(config.attention_dropout)
+        self.dropout, self.triton = Dropout(config.attention_dropout), config.triton_attention
 
     def forward(self, x: Tensor, state: LayerState) -> Tensor:
         """x [batch · beam, length, d_model]. A sentence's hypotheses share one copy of its keys."""
@@ -80,6 +85,8 @@ class CrossAttention(nn.Module):
         if state.cache is not None and not state.source_cache:
             k, v = state.source_cache = [k.contiguous(), v.contiguous()]
         q = q.view(k.shape[0], -1, self.heads, self.d_head).transpose(1, 2)
-        visible = key_mask(state.source_keep) if state.packed_source_mask is None else state.packed_source_mask
-        context = attend(q, k, v, visible, p=p)
+        if state.packed_source_mask is None:
+            context = attend(q, k, v, key_mask(state.source_keep), p=p)
+        else:
+            context = attend_packed(q, k, v, state.packed_source_mask, p, None, self.triton)
         return self.output(join_heads(context)).view(x.shape)

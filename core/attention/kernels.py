@@ -16,6 +16,8 @@ from transept.core.nn.dropout import dropout
 # On a CPU, plain batched products beat the fused kernel up to this many keys.
 SHORT = 64
 FLEX_DEVICE = "cuda"  # on a CPU, FlexAttention has no backward pass
+TRITON_DEVICE = "cuda"
+TRITON_KEYS, TRITON_D_HEADS = 128, (16, 32, 64)  # what our Triton kernel can hold in its registers
 
 
 def without_cudnn_attention() -> AbstractContextManager[None]:
@@ -68,6 +70,17 @@ def attend(
         return _attend_plainly(q, k, v, visible, p)
     mask = visible if bias is None else bias.to(q.dtype) if visible is None else masked(bias.to(q.dtype), visible)
     return scaled_dot_product_attention(q, k, v, mask, dropout_p=p, is_causal=causal)
+
+
+def attend_packed(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, p: float, bias: Tensor | None, triton: bool
+) -> Tensor:
+    """`attend` over packed rows, whose mask is [batch, 1, queries, keys]. With `triton`, short rows take our kernel."""
+    if triton and q.device.type == TRITON_DEVICE and k.shape[2] <= TRITON_KEYS and bias is None:
+        from transept.core.attention.triton_attention import row_attention
+
+        return row_attention(q, k, v, visible, p)
+    return attend(q, k, v, visible, False, p, bias)
 
 
 def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, p: float) -> Tensor:

@@ -98,6 +98,12 @@ class ModelSettings:
         when=LM | {"attention": ("blocksparse", "adaptive", "relative")},
         adjustable=True,
     )
+    triton_attention: bool = option(
+        False,
+        "run attention over packed rows on a GPU as Transept's own Triton kernel",
+        when=MT | {"static_shapes": (True,)},
+        adjustable=True,
+    )
     attention_options: tuple[str, ...] = option((), "KEY=VALUE settings of a backend that you registered", fixed=True)
 
 

@@ -40,7 +40,7 @@ from transept.core.training.reporting import require_tensorboard
 from transept.core.training.results import count_parameters, summarize, write_profile, write_results
 from transept.core.training.sharded_step import ShardedStepper, refuse_unshardable
 from transept.core.training.step import OUT_OF_MEMORY, StepConfig, Stepper
-from transept.core.training.step_plan import plan_steps, with_compiling
+from transept.core.training.step_plan import plan_steps, refuse_unfit_for_triton, with_compiling
 from transept.core.training.task import Task
 from transept.core.training.trainer import Trainer, TrainerConfig
 from transept.core.training.trials import Rebuild
@@ -169,6 +169,7 @@ def build_stepper(task: Task, start: Checkpoint | None) -> Stepper:
     task.settings = s = with_compiling(s, ranks.device, steps, count_parameters(model))
     scheme = Scheme.of(s) if s.train_mode == "manmp" else None
     precision = Precision(s.select(PrecisionSettings), ranks.device)
+    refuse_unfit_for_triton(s, ranks.device, precision.kind)
     plan = plan_steps(s, ranks.device, precision.kind, ranks.size)
     how = s.select(Preparation, scheme=scheme, compile_static=plan.compile_static)
     unmerged = resumed.get("unmerged", {}) if resumed else {}

@@ -1,9 +1,13 @@
 """How a run's steps are executed: eagerly, compiled, or captured as a CUDA graph."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import torch
 
+from transept.core.attention import kernels
+from transept.core.errors import UserError
+from transept.core.runtime.machine import computes_in
 from transept.core.settings import Settings
 from transept.core.settings.attention import BACKEND_SETTINGS
 
@@ -26,6 +30,22 @@ def with_compiling(settings: Settings, device: torch.device, steps: int, paramet
     short = 0 < 6 * parameters * s.batch_size * steps < COMPILE_FROM_FLOPS or 0 < s.max_minutes < COMPILE_FROM_MINUTES
     possible = s.attention in ("dense", "relative", "blocksparse") and not (s.reversible or s.profile_layers)
     return s.with_defaults(compile=possible and not short) if s.static_shapes and device.type == "cuda" else s
+
+
+def refuse_unfit_for_triton(settings: Settings, device: torch.device, precision: str) -> None:
+    """Refuse -tritonAttention where the kernel cannot run. A run that is resumed on a CPU does without it."""
+    s, on_gpu = settings, device.type == kernels.TRITON_DEVICE
+    if not s.triton_attention or (s.resume and not on_gpu):
+        return
+    needs = {
+        "a GPU of the Ampere generation or later": on_gpu and computes_in(torch.bfloat16, device),
+        "16-bit arithmetic (-trainMode automp, or manmp with -ampDtype)": precision in ("bf16", "fp16"),
+        f"a -dHead of 16, 32 or 64, not {s.d_head}": s.d_head in kernels.TRITON_D_HEADS,
+        "a model without -distanceBuckets": not s.distance_buckets,
+        "the triton package": find_spec("triton"),
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise UserError(f"-tritonAttention needs {'; and '.join(unmet)}. Give -tritonAttention False.")
 
 
 def plan_steps(settings: Settings, device: torch.device, precision: str, ranks: int = 1) -> StepPlan:

@@ -13,8 +13,10 @@ import torch
 from helpers import BACKENDS, CPU, MICRO, assert_same_weights, copy_pairs, gradient, metrics, stepper_for, write_corpus
 from simulated_graphs import simulated_graphs
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from transept import mt
+from transept.core.attention import kernels
 from transept.core.errors import TrainingFailed, UserError
 from transept.core.settings.loading import load_settings
 from transept.core.training import memory_plan
@@ -179,6 +181,33 @@ def test_no_cpu_tensor_enters_the_step(options, monkeypatch):
     stepper = static_stepper(torch.device("meta"), **options | {"quant_start_step": 0})
     stepper.optimizers.parts.pop()  # the meta device has no fused Adam
     assert stepper.step(0, 1.0)[1].is_meta
+
+
+@pytest.mark.parametrize(
+    "options", [{"distance_buckets": 8}, LM | BACKENDS["relative0"] | {"tokenizer": "word"}], ids=str
+)
+def test_every_product_and_mask_is_laid_out_for_a_gpus_fast_kernels(options, monkeypatch):
+    """They want the rows of a matrix aligned to 8 values, and a mask's keys side by side."""
+    aten, widths, attention = torch.ops.aten, set(), kernels.scaled_dot_product_attention
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function.overloadpacket in (aten.mm, aten.addmm, aten.bmm):
+                widths.update(max(x.stride()[-2:]) for x in (*args[-2:], result))
+            return result
+
+    def checked(q, k, v, mask, **rest):
+        assert mask.stride(-1) == 1
+        return attention(q, k, v, mask, **rest)
+
+    monkeypatch.setattr(kernels, "scaled_dot_product_attention", checked)
+    monkeypatch.setattr(memory_plan, "free_memory", lambda device: 1 << 40)
+    stepper = static_stepper(torch.device("meta"), **options)
+    stepper.optimizers.parts.pop()  # the meta device has no fused Adam
+    with Products():
+        stepper.step(0, 1.0)
+    assert stepper.model.output.vocabulary % 8 and widths and not [width for width in widths if width % 8]
 
 
 def test_two_ranks_equal_one_and_the_summary_counts_shapes_and_padding():

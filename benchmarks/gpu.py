@@ -30,7 +30,7 @@ from transept.profiling.flops import product_rate
 ROOT = Path(__file__).resolve().parent.parent
 WORDS = [f"w{number}" for number in range(32_000 - len(SPECIALS))]
 BATCHES = {"small": 10_000, "large": 25_000}
-NAMES = (*BATCHES, "manmp", "auto", "xl", "decoding")
+NAMES = (*BATCHES, "small-triton", "large-triton", "manmp", "auto", "xl", "decoding")
 REHEARSAL = {"layers": 1, "d_model": 16, "heads": 2, "d_ff": 32, "batch_size": 512}
 Result = dict[str, float]
 
@@ -59,6 +59,7 @@ class Bench:
         corpus = {"datapath": str(self.scratch / "pairs.tsv"), "tokenizer": "space", "vocab_size": 32_000}
         sized = {name: corpus | {"model_type": name, "batch_size": size} for name, size in BATCHES.items()}
         return sized | {
+            **{f"{name}-triton": settings | {"triton_attention": self.gpu} for name, settings in sized.items()},
             "manmp": sized["small"] | {"train_mode": "manmp", "weight_bits": 8, "amp_dtype": "bf16"},
             "auto": {"datapath": str(self.args.data)},
             "xl": {"config": "xl-enwik8", "datapath": str(self.scratch / "bytes.txt")},
@@ -162,6 +163,8 @@ def main() -> None:
         ("`large`: times Eole", ratio(large, eole["large"]), "1.5"),
         ("`large`: share of the product rate", ratio(large, limit, "flopsPerSecond"), "0.45"),
         ("`large`: times Eole's memory", ratio(large, eole["large"], "peakBytes"), "at most 1"),
+        ("`small`: `-tritonAttention`, times without", ratio(ours["small-triton"], small), "over 1"),
+        ("`large`: `-tritonAttention`, times without", ratio(ours["large-triton"], large), "over 1"),
         ("`auto` on Multi30k: times the baseline", ratio(ours["auto"], old["auto"]), "5"),
         ("`manmp`, 8 bits: times `automp`", ratio(ours["manmp"], small), "0.7"),
         ("`xl-enwik8`: times the baseline", ratio(ours["xl"], old["xl"]), "1.5"),

@@ -1,5 +1,6 @@
 """What the hardware at hand can do. Fast paths are chosen from these answers, never from timings."""
 
+import atexit
 import ctypes
 import functools
 import gc
@@ -7,6 +8,7 @@ import math
 import os
 import platform
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -119,6 +121,8 @@ def tune_process() -> None:
 def _freeze_imports() -> None:
     """Hide what exists now from the garbage collector. PyTorch's modules make each full collection slow."""
     gc.freeze()
+    if "triton" in sys.modules:  # its bindings would report their frozen objects as leaks, at the exit
+        atexit.register(gc.unfreeze)
 
 
 def keep_freed_memory(libc: Any) -> None:

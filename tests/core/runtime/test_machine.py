@@ -148,3 +148,9 @@ with span("Step"):
     print(run_variant("a", [sys.executable, "-c", "exit(1)"], None)["failure"])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "failed\n"
+
+
+def test_a_tuned_process_that_loaded_triton_ends_with_no_report_of_leaks():
+    pytest.importorskip("triton")
+    code = "import triton; from transept.core.runtime.machine import tune_process; tune_process()"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr == ""

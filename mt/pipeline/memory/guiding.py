@@ -7,6 +7,7 @@ that translation which stand for unchanged words earn rewards, n-gram by n-gram.
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from transept.core.engine.jobs import Job
 from transept.core.engine.rewards import Phrase, Reward
 from transept.mt.formats.pairs import Pair
 from transept.mt.pipeline.alignment.words import Alignment, Words
+from transept.mt.pipeline.copying.numbers import numbers_to_keep
 from transept.mt.pipeline.markers import model_text, plain_spaces
 from transept.mt.pipeline.memory.matching import UNIT, find_copy, spelling, variables
 from transept.mt.pipeline.memory.negation import negate_alike, negates_outside
@@ -33,6 +35,7 @@ POWER = 3  # the rewards fall with the similarity to this power
 SWITCH_COST = 1.5  # in log-weight, for two neighbouring words to belong to different parts of the source
 CHANGE_FACTOR = 1.5  # of the weight that a word gives to changed words: keeping a wrong one is the worse mistake
 MIN_RUN = 3  # units that must agree, for the approved spelling and spacing to be taken over
+_SIGN_OR_UNIT = re.compile(r"(?<!\w)[-–]|[^\w\s.,:/'’–-]")
 _PLAIN_MARKS = str.maketrans("’‘“”«»", '\'\'""""')
 
 
@@ -49,7 +52,9 @@ class NearMatch:
         kept = _unchanged(before.texts, after.texts)
         removed = set(before.texts) - set(after.texts) - {word for a, b, *_ in kept for word in before.texts[a:b]}
         language = self.searcher.segmenter.language.code
-        if not negate_alike(old, segment.text, language):
+        if not negate_alike(old, segment.text, language) or _signs_and_units(self.pair[0]) - _signs_and_units(
+            segment.source
+        ):
             return []
         for text, words, side in ((old, before, 0), (segment.text, after, 2)):
             if negates_outside(text, [words.range_of(block[side], block[side + 1] - 1) for block in kept], language):
@@ -119,6 +124,11 @@ class NearMatch:
         return text.translate({ord(character): _folded(character) for character in unknown})
 
 
+def _signs_and_units(text: str) -> Counter[str]:
+    """Those of its numbers. They align badly, so a match that has one too many would pass it on."""
+    return Counter(mark for number in numbers_to_keep(text) for mark in _SIGN_OR_UNIT.findall(number.text))
+
+
 def _unchanged(before: list[str], after: list[str]) -> list[tuple[int, ...]]:
     """The blocks of words that two sources share, as ranges in both. A mere change of spelling does not end one."""
     kept: list[tuple[int, ...]] = []
@@ -150,10 +160,11 @@ def _owners(alignment: Alignment, kept: list[tuple[int, ...]], removed: set[str]
     for step in reversed(steps[1:]):
         path.append(step[path[-1]])
     owners = np.array(path[::-1])
-    # Nothing is kept that spells a removed word or number, or is most likely its translation.
+    # Nothing is kept that spells a removed word, number or operator, or is most likely its translation.
     gone = np.array([text in removed and text[0].isalnum() for text in alignment.source.texts])
     owners[weights[:, gone].argmax(0)] = -1
     stems = {_stem(word) for word in removed if word[0].isalnum() and (len(word) > 2 or word.isdecimal())}
+    stems |= {_stem(word) for word in removed if unicodedata.category(word[0]) == "Sm"}
     owners[[_stem(word) in stems for word in alignment.target.texts]] = -1
     return np.where(owners == len(kept), -1, owners)
 

@@ -65,6 +65,14 @@ def reviewed(
     )
 
 
+def reviewed_message(hypothesis: Hypothesis, lines: Sequence[Hypothesis], max_width: int | None) -> Hypothesis:
+    """A message in detail, from its plain `lines`. Users see one of them at a time, so the longest has to fit."""
+    too_long = width_flags(max((line.text for line in lines), key=len), max_width)
+    flags = tuple(dict.fromkeys([*(flag for line in lines for flag in line.flags), *too_long]))
+    doubt = 1 - min(line.confidence or 0 for line in lines)
+    return replace(hypothesis, confidence=confidence(doubt, too_long), flags=flags)
+
+
 def confidence(doubt: float, flags: Sequence[str]) -> float:
     return round((1 - doubt) * FLAG_FACTOR ** len({flag.partition(":")[0] for flag in flags}), 3)
 

@@ -14,7 +14,7 @@ from transept.mt.pipeline.messages import Message, read_message
 from transept.mt.pipeline.placing.placement import Draft, place_rest
 from transept.mt.pipeline.placing.restore import copy, restore
 from transept.mt.pipeline.prefixes import with_prefix
-from transept.mt.pipeline.reviewing import Part, reviewed
+from transept.mt.pipeline.reviewing import Part, reviewed, reviewed_message
 from transept.mt.pipeline.searching import Searcher
 from transept.mt.pipeline.segments import Segment
 from transept.mt.pipeline.sentences import joiner
@@ -86,9 +86,7 @@ class Pipeline:
             segments = self._with_prefix(line, segments)
         elif message := read_message(text, (segmenter.language, segmenter.target.language), segmenter.is_word):
             own = yield from self._message(line, message)
-            return [
-                replace(one, text=left + one.text + right, match=recall.similarity if recall else None) for one in own
-            ]
+            return [replace(one, match=recall.similarity if recall else None) for one in own]
         parts = yield from together([self._parts(own, (line.number, i), recall) for i, own in enumerate(segments)])
         if len(parts) == 1 and not (left or right or recall or self.options.detailed):
             return [Hypothesis(part.text, part.score) for part in parts[0]]
@@ -106,15 +104,13 @@ class Pipeline:
         """A message's plain lines are translated as lines of their own. It has no alignment, as they are rewritten."""
         inner = (Input(line.number, text, ("", text, "")) for text in message.lines)
         found = yield from together(list(map(self._job, inner, self._segments(message.lines))))
-        return [
-            Hypothesis(
-                message.written([one.text for one in own]),
-                sum(one.score for one in own) / len(own),
-                confidence=min(one.confidence or 0 for one in own) if self.options.detailed else None,
-                flags=tuple(dict.fromkeys(flag for one in own for flag in one.flags)),
-            )
-            for own in zip(*found)
-        ]
+        (left, _, right), hypotheses = line.margins, []
+        for own in zip(*found):
+            text = left + message.written([one.text for one in own]) + right
+            whole = Hypothesis(text, sum(one.score for one in own) / len(own))
+            max_width = line.source.max_width if line.source else None
+            hypotheses.append(reviewed_message(whole, own, max_width) if self.options.detailed else whole)
+        return hypotheses
 
     def _parts(self, segment: Segment, key: tuple[int, int], recall: "Recall | None") -> Job[list[Part]]:
         """A segment's translations, the best first."""

@@ -96,10 +96,17 @@ def test_a_near_match_gives_its_wording_and_the_model_what_has_changed(translato
 
 @pytest.mark.parametrize(
     ("old", "stale", "new"),
-    [("25 cats", "25 chats", "31 cats"), ("Marie", "Marie", "Paul"), ("no cat", "aucun chat", "a cat")],
+    [
+        ("25 cats", "25 chats", "31 cats"),
+        ("-25 cats", "-", "25 cats"),
+        ("25% cats", "%", "25 cats"),
+        ("Marie", "Marie", "Paul"),
+        ("no cat", "aucun chat", "a cat"),
+    ],
 )
-def test_a_changed_number_name_or_negation_is_not_taken_over(translator, old, stale, new):
-    entry = f"The dog sees {old} in the park.", f"Le chien voit {stale} dans le parc."
+def test_a_changed_number_sign_name_or_negation_is_not_taken_over(translator, old, stale, new):
+    approved = stale if stale[-1].isalpha() else old.replace("cats", "chats")
+    entry = f"The dog sees {old} in the park.", f"Le chien voit {approved} dans le parc."
     line = f"The man sees {new} in the park."
     (result,) = translator.translate_in_detail([line], memory=memory_of(entry))
     assert stale not in result.text and 0.7 < result.match < 1
@@ -142,9 +149,12 @@ def test_xliff_takes_its_own_suggestions_and_notes_what_is_too_long(translator):
         '<trans-unit id="1"><source>A dog.</source><alt-trans><target>Un toutou.</target></alt-trans></trans-unit>',
         '<trans-unit id="2"><source>A cat.</source><alt-trans origin="MT"><target>No</target></alt-trans></trans-unit>',
         '<trans-unit id="3" maxwidth="4" size-unit="char"><source>The dog sees a cat.</source></trans-unit>',
+        '<trans-unit id="4" maxwidth="4" size-unit="char"><source>The &amp;dog runs</source></trans-unit>',
     ]
     content = f'<xliff version="1.2"><file><body>{"".join(units)}</body></file></xliff>'
-    exact, machine, long = etree.fromstring(translator.translate_document(content.encode(), "xliff")).iter("trans-unit")
+    translated = etree.fromstring(translator.translate_document(content.encode(), "xliff"))
+    exact, machine, long, label = translated.iter("trans-unit")
+    assert "too long" in label.findtext("note")
     assert (exact.findtext("target"), exact.find("target").get("state-qualifier")) == ("Un toutou.", "exact-match")
     assert machine.findtext("target") != "No" and machine.find("target").get("state") == "needs-review-translation"
     assert [child.tag for child in long] == ["source", "target", "note"] and "too long" in long.findtext("note")

@@ -14,6 +14,8 @@ from transept.mt.formats.tags import Markup, Piece, Role, has_words, split_marku
 
 LINE_COLUMNS = 42  # the usual limit of subtitling guides
 _NEW_SPEAKER = re.compile(r"(?:<[^<>]*>|\{\\[^{}]*\}|\s)*+(?:[-–—]|>>|&gt;&gt;)\s*|(?=<v[ .])")
+_SIGNED = re.compile(r"[-–][$€£¥]?\d")
+_SENTENCE_ENDS = tuple(".?!…。？！")
 _SPEAKER_NAME = re.compile(r"[A-Z][A-Z .'-]{1,30}\d?: ")
 _SOUND = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|（[^（）]*）")
 _NOTES = (*"♪♫♬♩🎵🎶", "# ", " #")
@@ -50,20 +52,30 @@ def translate_cues(cues: list[list[Line]], syntax: Syntax, document: Document) -
     """The edits that translate the text lines of each cue."""
     line_end = line_end_of(document.text)
     for cue in filter(None, cues):
-        starts = [index for index, pair in enumerate(itertools.pairwise(cue), 1) if _starts_turn(*pair, syntax)]
+        dashes = _speakers_dashes(cue, syntax)
+        starts = [i for i in range(1, len(cue)) if dashes[i] is not None or _starts_turn(cue[i - 1], cue[i], syntax)]
         for first, last in itertools.pairwise([0, *starts, len(cue)]):
             turn = cue[first:last]
             # Where a cue's lines tell its turns apart, a turn gets no more of them than it had.
-            if lines := _translate_turn(turn, syntax, document, len(turn) if starts else None):
+            if lines := _translate_turn(turn, dashes[first] or "", syntax, document, len(turn) if starts else None):
                 yield Edit(turn[0].start, turn[-1].start + len(turn[-1].text), line_end.join(lines))
 
 
+def _speakers_dashes(cue: list[Line], syntax: Syntax) -> list[str | None]:
+    """What marks each line as a new speaker's, or None. Outside a dialogue, the dash of "-5" is a minus sign."""
+    dashes = [found[0] if (found := _NEW_SPEAKER.match(line.text)) else None for line in cue]
+    shown = [syntax.markup.sub("", line.text).strip() for line in cue]
+    follows_sentence = any(dash and above.endswith(_SENTENCE_ENDS) for above, dash in zip(shown, dashes[1:]))
+    if follows_sentence or sum(map(bool, dashes)) > 1:
+        return dashes
+    return [None if dash and _SIGNED.match(text) else dash for dash, text in zip(dashes, shown)]
+
+
 def _starts_turn(above: Line, line: Line, syntax: Syntax) -> bool:
-    """Whether a line is another speaker's, another verse of a song, or a sound's description or what follows one."""
+    """Whether a line names its speaker, starts a verse of a song, or is a sound's description or what follows one."""
     before, shown = (syntax.markup.sub("", each.text).strip() for each in (above, line))
     return bool(
-        _NEW_SPEAKER.match(line.text)
-        or _SPEAKER_NAME.match(shown)
+        _SPEAKER_NAME.match(shown)
         or (shown.startswith(_NOTES) and has_words([shown]))
         or (before.endswith(_NOTES) and has_words([before]))
         or _SOUND.fullmatch(shown)
@@ -71,11 +83,12 @@ def _starts_turn(above: Line, line: Line, syntax: Syntax) -> bool:
     )
 
 
-def _translate_turn(turn: list[Line], syntax: Syntax, document: Document, max_lines: int | None) -> list[str] | None:
+def _translate_turn(
+    turn: list[Line], dash: str, syntax: Syntax, document: Document, max_lines: int | None
+) -> list[str] | None:
     """What one speaker says, translated, in lines no longer than the usual limit or than the source's own."""
     lines = [line.text for line in turn]
     text = lines[0].rstrip() + "".join(_gap(above, line) + line.strip() for above, line in itertools.pairwise(lines))
-    dash = found[0] if (found := _NEW_SPEAKER.match(text)) else ""
     pieces = document.unit(turn[0].start).translate(_pieces(text[len(dash) :], syntax))
     if pieces is None:
         return None

@@ -33,6 +33,19 @@ def test_speakers_stay_apart():
 
 
 @pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("-5 degrees is cold.", ["-5 degrees is cold."]),
+        ("It fell to\n<i>-5</i> degrees.", ["It fell to <g1>-5</g1> degrees."]),
+        ("-5 dogs?\n-6 dogs.", ["5 dogs?", "6 dogs."]),
+        ("How many?\n-5 dogs.", ["How many?", "5 dogs."]),
+    ],
+)
+def test_a_minus_sign_is_no_speakers_dash(lines, expected):
+    assert segments(SRT + lines, "srt") == expected
+
+
+@pytest.mark.parametrize(
     "lines",
     ["♪ a man ♪\n♪ a dog ♪", "<i>♪ a man</i>\n<i>♪ a dog</i>", "# a man\n# a dog", "[a man]\na dog", "a man\n(a dog)"],
 )

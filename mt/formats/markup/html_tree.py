@@ -36,6 +36,7 @@ _ENDED_BY = {
     **dict.fromkeys(("thead", "tbody"), _names("tbody tfoot")),
 }
 _ENDERS = frozenset().union(*_ENDED_BY.values())
+_ITEMS = _names("li dd dt td th tr")  # each ends the one before it even within a <div> that was left open
 _OWN_CONTENT = ("button", "select", "svg", "math")  # a tag within these ends nothing around them
 _WORD_INLINE = re.compile(r"o:p|st\d+:.+")  # Word's mark at the end of each paragraph, and its smart tags around names
 _ICON_FONTS = ("material-icons", "material-symbols")  # classes whose text is the name of a glyph
@@ -183,7 +184,7 @@ def _ended_by(start: Tag, stack: list[Element]) -> int:
         name = stack[depth].tag.name
         if start.name in _ENDED_BY.get(name, ()):
             return depth
-        if name not in INLINE or name in _OWN_CONTENT:
+        if (name not in INLINE or name in _OWN_CONTENT) and not (name == "div" and start.name in _ITEMS):
             break
     return 0
 

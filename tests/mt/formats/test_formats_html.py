@@ -126,7 +126,7 @@ def test_the_direction_is_the_targets():
 
 
 @pytest.mark.parametrize(
-    "page", ["<b>" * 200 + "a" + "</b>" * 200, "<b>a " * 200, "<p><font>a" * 300, "<li><b>a" * 300]
+    "page", ["<b>" * 200 + "a" + "</b>" * 200, "<b>a " * 200, "<p><font>a" * 300, "<li><b>a" * 300, "<li><div>a" * 300]
 )
 def test_deep_and_unclosed_tags_are_translated(page):
     assert translated(page, "html", upper) == page.replace("a", "A")

@@ -34,6 +34,7 @@ from transept.mt.directions import directions_of
 from transept.mt.formats.corpora import format_of, root_format, suffix_of
 from transept.mt.formats.notes import Notes
 from transept.mt.formats.pairs import Pair
+from transept.mt.formats.tables import delimited, xlsx
 from transept.mt.formats.tables.quoting import has_quoted_header
 from transept.mt.formats.tables.rows import TITLE_ROWS, row_pairs
 from transept.mt.formats.xml import xliff
@@ -137,7 +138,7 @@ def _parts(s: Settings, by_source: bool, given: GivenPairs | None, as_then: bool
 def _as_read_then(corpus: Corpus, config: DataConfig) -> Split | None:
     """The training split, if it is one file of a format whose rows are counted differently today.
 
-    That is XLIFF, and TSV, which had a row on each line unless its header was quoted.
+    That is XLIFF; tables, whose errors were text; and TSV, which had a row on each line unless its header was quoted.
     """
     if not (train := corpus.train) or train.shards or not corpus.files:
         return None
@@ -146,16 +147,19 @@ def _as_read_then(corpus: Corpus, config: DataConfig) -> Split | None:
     if format == "xliff":
         units = partial(xliff.read, path, config, every_unit=True)
         return Split(path.name, units, lambda: digest("every unit", train.key), parsed_once=True)
-    if format != "delimited" or suffix_of(path) == "csv":
-        return None
-    if has_quoted_header([*itertools.islice(read_lines(path, config.encoding), TITLE_ROWS)]):
+    if format not in ("delimited", "xlsx"):
         return None
 
     def read(notes: Notes) -> Iterator[Pair]:
+        if format == "xlsx":
+            return xlsx.read(path, config, notes, every_row=True)
+        head = itertools.islice(read_lines(path, config.encoding), TITLE_ROWS)
+        if suffix_of(path) == "csv" or has_quoted_header([*head]):
+            return delimited.read(path, config, notes, every_row=True)
         lines = enumerate(read_lines(path, config.encoding), 1)
-        return row_pairs(path, ((number, line.split("\t")) for number, line in lines), config, notes)
+        return row_pairs(path, ((number, line.split("\t")) for number, line in lines), config, notes, every_row=True)
 
-    return Split(path.name, read, lambda: digest("quotes as text", train.key))
+    return Split(path.name, read, lambda: digest("every row", train.key), parsed_once=format == "xlsx")
 
 
 def _split(corpus: Corpus, key: str, path: Path | None, config: DataConfig, by_source: bool) -> _Part:

@@ -19,7 +19,7 @@ from transept.mt.formats.tables.rows import LOOKAHEAD, TITLE_ROWS, Row, row_pair
 _OMEGAT_START = "# Glossary in tab-separated format"
 
 
-def read(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:
+def read(path: File, config: DataConfig, notes: Notes, every_row: bool = False) -> Iterator[Pair]:
     lines = read_lines(path, config.encoding)
     head = list(itertools.islice(lines, LOOKAHEAD))
     lines = itertools.chain(head, lines)
@@ -32,7 +32,7 @@ def read(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:
         rows = _csv_rows(path, lines, "\t")
     else:
         rows = ((number, line.split("\t")) for number, line in enumerate(lines, 1))
-    return row_pairs(path, rows, config, notes)
+    return row_pairs(path, rows, config, notes, every_row=every_row)
 
 
 def read_omegat(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:

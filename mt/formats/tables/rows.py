@@ -32,11 +32,11 @@ _NAME_COLUMNS = "Add a header that names the languages, or give -columns, as in 
 
 
 def row_pairs(
-    path: File, table: Iterable[Row], config: DataConfig, notes: Notes, remarks: bool = False
+    path: File, table: Iterable[Row], config: DataConfig, notes: Notes, remarks: bool = False, every_row: bool = False
 ) -> Iterator[Pair]:
     """A table's pairs. Each row is a pair, or is counted in `notes`, or is an error.
 
-    With `remarks`, any text may follow the pair in its row.
+    With `remarks`, any text may follow the pair in its row. With `every_row`, a spreadsheet's error counts as text.
     """
     rows = _stripped(table, notes)
     head = list(itertools.islice(rows, LOOKAHEAD))
@@ -56,12 +56,15 @@ def row_pairs(
         if len(cells) > width and not (remarks or any_extra or all(map(_CREDIT.search, cells[width:]))):
             raise UserError(
                 f"{path}, line {number}: {len(cells)} columns, where the table has {width}. "
-                "Remove the separator from that text, or quote the cell in a CSV."
+                "Remove the separator from that text, or quote the cell in a CSV. "
+                "If the last cell is a note, name its column in a header."
             )
         padded = cells + [""] * (width - len(cells))
         pair = padded[source], padded[target]
         if cells == header:  # joined files repeat it
             notes.passed_over("repeated header", number)
+        elif every_row:
+            yield pair[0].removeprefix(NO_TEXT), pair[1].removeprefix(NO_TEXT)
         elif (pair[0][:1] in _FAULT_STARTS or pair[1][:1] in _FAULT_STARTS) and (
             fault := _fault(pair[0]) or _fault(pair[1])
         ):

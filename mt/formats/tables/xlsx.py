@@ -22,7 +22,7 @@ from transept.mt.formats.xml.tree import refuse_entities
 _UNCOMPUTED = "uncomputed formula"
 
 
-def read(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:
+def read(path: File, config: DataConfig, notes: Notes, every_row: bool = False) -> Iterator[Pair]:
     notes.unit = "row"
     with reading_with("openpyxl", "xlsx", path) as openpyxl, ExitStack() as stack:
 
@@ -43,7 +43,7 @@ def read(path: File, config: DataConfig, notes: Notes) -> Iterator[Pair]:
         if left := [repr(title) for title in heads if title not in chosen]:
             notes.warnings.append(f"has sheets that are left out, as no header names their columns: {', '.join(left)}.")
         for title in chosen:
-            yield from row_pairs(path, _rows(book, title), config, notes)
+            yield from row_pairs(path, _rows(book, title), config, notes, every_row=every_row)
     if _UNCOMPUTED in notes.rows:
         notes.warnings.append("has formulas with no stored result. Recalculate it in a spreadsheet, and save it.")
 

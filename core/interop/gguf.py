@@ -158,7 +158,10 @@ def _add_tokenizer(writer: Any, tokenizer: ImportedTokenizer) -> None:
     writer.add_token_types(types)
     writer.add_bos_token_id([*state["opening"], tokenizer.bos_id][0])
     writer.add_add_bos_token(bool(state["opening"]))
-    writer.add_eos_token_id(tokenizer.eos_id if tokenizer.eos_id in state["ends"] else state["ends"][0])
+    # llama.cpp stops at any of these three: the ends of a text, of a turn and of a message.
+    ends = sorted(state["ends"], key=lambda token: token != tokenizer.eos_id)
+    for add, token in zip((writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends):
+        add(token)
     if tokenizer.chat:
         writer.add_chat_template(tokenizer.chat.source)
 

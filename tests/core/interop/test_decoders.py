@@ -222,11 +222,14 @@ def test_ctranslate2_gets_no_model_that_it_would_run_differently(llms, name, lac
     assert not Path("out").exists()
 
 
-def test_a_quantized_gguf_states_its_version(llms):
+def test_a_quantized_gguf_states_its_version_and_every_end_token(llms):
     import gguf
 
     lm.export_gguf(llms.ours("llama"), "m.gguf", mode="int8")
-    assert gguf.GGUFReader("m.gguf").fields["general.quantization_version"].contents() == gguf.GGML_QUANT_VERSION
+    fields = gguf.GGUFReader("m.gguf").fields
+    assert fields["general.quantization_version"].contents() == gguf.GGML_QUANT_VERSION
+    ends = {fields[f"tokenizer.ggml.{kind}_token_id"].contents() for kind in ("eos", "eot")}
+    assert ends == set(llms.theirs("llama")[0].config.eos_token_id)
 
 
 @pytest.mark.parametrize(

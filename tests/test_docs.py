@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 from helpers import MICRO, ROOT, copy_pairs, flags, metrics, write_corpus
 
-from transept.core.settings import GROUPS
+from transept import lm, mt
+from transept.core.checkpoint.format import Checkpoint
+from transept.core.settings import GROUPS, OPTIONS
 from transept.core.settings.conventions import CONVENTIONS
 from transept.core.settings.loading import presets
-from transept.core.settings.options import camel, flag, show
+from transept.core.settings.options import camel, flag, show, shown_default
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROFILE_FLAGS = {"-steps", "-html", "-seconds", "-approximate", "-lines", "-grid"}  # of its subcommands
@@ -22,7 +24,12 @@ INTRODUCTION = """# Settings
 
 These are the flags of `transept train`. Without the dash they are TOML keys, and in snake_case Python's keywords.
 `-config` names a preset or a TOML file, and `-json` prints the run's summary.
-In the last column, R marks what may change at `-resume`, and F what `-initFrom` cannot change.
+The last column has the task, `mt` or `lm`, and the other settings that a flag needs. There, R marks what may change at
+`-resume`, and F what `-initFrom` cannot change.
+
+[`-modelType`](training.md#model-size) and [the GPU's check](gpu.md#the-check) choose some values, which a run's
+`config.toml` records. A [time limit](training.md#automatic-model-size), a [student](distillation.md#the-student) and an
+[imported model](fine-tuning.md#defaults) change more. For a size, a limit or `-lr`, 0 asks for the default.
 """
 OF_CONVENTIONS = """## Conventions
 
@@ -39,12 +46,12 @@ def meaning_of(spec):
 def settings_reference():
     lines = [INTRODUCTION]
     for group in GROUPS:
-        lines += [f"## {group.__doc__}\n", "| flag | default | meaning | needs | |", "| --- | --- | --- | --- | --- |"]
+        lines += [f"## {group.__doc__}\n", "| flag | default | meaning | notes |", "| --- | --- | --- | --- |"]
         for spec in fields(group):
             rules = spec.metadata
-            needs = ", ".join(f"`{flag(name)}` {' or '.join(map(show, some))}" for name, some in rules["when"].items())
-            marks = "R" * rules["adjustable"] + "F" * rules["fixed"]
-            lines.append(f"| `{flag(spec.name)}` | {show(spec.default)} | {meaning_of(spec)} | {needs} | {marks} |")
+            needs = [f"`{flag(name)} {'/'.join(map(show, some))}`" for name, some in rules["when"].items()]
+            notes = ", ".join([*needs, *"R" * rules["adjustable"], *"F" * rules["fixed"]]).replace("-task ", "")
+            lines.append(f"| `{flag(spec.name)}` | {shown_default(spec)} | {meaning_of(spec)} | {notes} |")
         lines.append("")
     lines += [OF_CONVENTIONS, "| key | default | meaning |", "| --- | --- | --- |"]
     lines += [f"| `{camel(name)}` | {spec.default} | {meaning_of(spec)} |" for name, spec in CONVENTIONS.items()]
@@ -66,6 +73,15 @@ def commands(page):
 
 def test_the_settings_reference_is_current():
     assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == settings_reference(), f"run {__file__}"
+
+
+@pytest.mark.parametrize("task", ["mt", "lm"])
+def test_a_plain_value_in_the_reference_is_what_a_run_gets(task):
+    train, data = (mt.train, copy_pairs(60)) if task == "mt" else (lm.train, "to be or not to be. " * 999)
+    got = Checkpoint.load(train(data, max_steps=1, valid_batches=1).folder).settings
+    plain = {name for name in got.given - {"task"} if not OPTIONS[name].metadata["resolved"]}
+    chosen = {name for name in plain if getattr(got, name) != OPTIONS[name].default}
+    assert len(plain) > 40 and all(show(OPTIONS[name].default) == "auto" for name in chosen), chosen
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

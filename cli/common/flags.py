@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from transept.core.errors import UserError, suggest
 from transept.core.settings import GROUPS, OPTIONS
 from transept.core.settings.conventions import suggest_convention
-from transept.core.settings.options import flag, is_list, show
+from transept.core.settings.options import flag, is_list, shown_default
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X"}
 
@@ -72,7 +72,7 @@ class Parser(argparse.ArgumentParser):
             options["nargs"] = "+"
         elif is_list(spec):
             options |= {"nargs": "+" if spec.default else "*", "metavar": "V"}
-        default = f" (default: {show(spec.default)})" if spec.default or spec.type is bool else ""
+        default = f" (default: {shown})" if (shown := shown_default(spec)) else ""
         self.flag(name, help or spec.metadata["help"] + default, group, **options)
 
     def all_settings(self) -> None:

@@ -23,7 +23,9 @@ class DistillationSettings:
     teacher_weight: float = option(
         0.0, "share of the loss that follows the teacher's distribution, in the teacher's vocabulary", high=1, when=MT
     )
-    shortlist: bool = option(False, "store a lexical shortlist, which speeds up decoding (student: True)", when=MT)
+    shortlist: bool = option(
+        False, "store a lexical shortlist, which speeds up decoding", resolved="False; for a student True", when=MT
+    )
     shortlist_common: int = option(200, "frequent tokens that every sentence may use", low=20, when=SHORTLIST)
     shortlist_translations: int = option(30, "most further tokens for each source token", low=1, when=SHORTLIST)
 

@@ -24,6 +24,7 @@ def option(
     high: float = math.inf,
     words: tuple[str, ...] = (),
     when: Condition | None = None,
+    resolved: str = "",
     fixed: bool = False,
     adjustable: bool = False,
 ) -> Any:
@@ -31,8 +32,9 @@ def option(
 
     `when` lists the values of other settings under which this one has an effect. A `fixed` one gives
     the weights their meaning, so `-initFrom` cannot change it. An `adjustable` one may change at `-resume`.
+    `resolved` tells users what a run gets, where that need not be `default`.
     """
-    rules = {"choices": choices, "low": low, "high": high, "words": words, "when": when or {}}
+    rules = {"choices": choices, "low": low, "high": high, "words": words, "when": when or {}, "resolved": resolved}
     return field(default=default, metadata={"help": help, "fixed": fixed, "adjustable": adjustable, **rules})
 
 
@@ -52,6 +54,10 @@ def bare(spelling: str) -> str:
 def show(value: Any) -> str:
     """A value as it is typed after its flag."""
     return " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+
+def shown_default(spec: Field[Any]) -> str:
+    return spec.metadata["resolved"] or show(spec.default)
 
 
 def is_list(spec: Field[Any]) -> bool:

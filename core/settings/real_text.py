@@ -14,7 +14,7 @@ class RealTextSettings:
         0.05, "share of pairs that teach placeholders, tags and terms, if the vocabulary can mark them", high=1, when=MT
     )
     max_output_ratio: float = option(
-        0.0, "most target tokens a source token; 0 learns it from the corpus", high=1000, when=MT
+        0.0, "most target tokens a source token", resolved="by the corpus", high=1000, when=MT
     )
     keep_numbers: bool | str = option(
         "auto", "translations keep a number's digits; auto learns it from the corpus", words=("auto",), when=MT

@@ -5,7 +5,7 @@ import json
 import time
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -141,17 +141,14 @@ async def _unless_client_leaves(request: Request, work: Awaitable[Any]) -> Any:
             pass
         limit.reschedule(0)
 
-    loop = asyncio.get_running_loop()
+    def start_watching() -> None:
+        afterwards.callback(asyncio.create_task(leaving()).cancel)
+
     try:
         async with asyncio.timeout(None) as limit:
-            watchers: list[Any] = [
-                loop.call_later(UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(leaving())))
-            ]
-            try:
+            with ExitStack() as afterwards:
+                afterwards.callback(asyncio.get_running_loop().call_later(UNWATCHED_SECONDS, start_watching).cancel)
                 return await work
-            finally:
-                for watcher in watchers:
-                    watcher.cancel()
     except TimeoutError:
         raise ClientDisconnect from None
 

@@ -11,7 +11,7 @@ class RealTextSettings:
     """Real text"""
 
     augment: float = option(
-        0.05, "share of pairs that teach placeholders, tags and terms, if the vocabulary can mark them", high=1, when=MT
+        0.05, "share of pairs that teach placeholders, if the vocabulary can mark them", high=1, when=MT
     )
     max_output_ratio: float = option(
         0.0, "most target tokens a source token", resolved="by the corpus", high=1000, when=MT

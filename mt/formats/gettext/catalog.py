@@ -41,7 +41,8 @@ class Entry:
 
     @property
     def flags(self) -> list[str]:
-        lines = (comment.value[2:] for comment in self.comments if comment.value.startswith("#,"))
+        """Newer tools may write some of them after #=."""
+        lines = (comment.value[2:] for comment in self.comments if comment.value.startswith(("#,", "#=")))
         return [flag.strip() for line in lines for flag in line.split(",")]
 
     @property

@@ -100,6 +100,8 @@ def test_the_headers_plural_forms_win():
 def test_only_the_sources_directives_are_directives(flag, source, translation, expected):
     catalog = f'{HEADER}#, {flag}\nmsgid "{source}"\nmsgstr ""\n'
     assert polib.pofile(translated(catalog, "po", saying(translation)))[0].msgstr == expected
+    newer = translated(catalog.replace("#, ", "#= "), "po", saying(translation))
+    assert polib.pofile(newer.replace("#= ", "#, "))[0].msgstr == expected
 
 
 @needs_msgfmt

@@ -52,28 +52,27 @@ def translate_cues(cues: list[list[Line]], syntax: Syntax, document: Document) -
     """The edits that translate the text lines of each cue."""
     line_end = line_end_of(document.text)
     for cue in filter(None, cues):
-        dashes = _speakers_dashes(cue, syntax)
-        starts = [i for i in range(1, len(cue)) if dashes[i] is not None or _starts_turn(cue[i - 1], cue[i], syntax)]
+        shown = [syntax.markup.sub("", line.text).strip() for line in cue]
+        marked = _marks_speaker(cue, shown)
+        starts = [i for i in range(1, len(cue)) if marked[i] or _starts_turn(shown[i - 1], shown[i])]
         for first, last in itertools.pairwise([0, *starts, len(cue)]):
             turn = cue[first:last]
             # Where a cue's lines tell its turns apart, a turn gets no more of them than it had.
-            if lines := _translate_turn(turn, dashes[first] or "", syntax, document, len(turn) if starts else None):
+            if lines := _translate_turn(turn, marked[first], syntax, document, len(turn) if starts else None):
                 yield Edit(turn[0].start, turn[-1].start + len(turn[-1].text), line_end.join(lines))
 
 
-def _speakers_dashes(cue: list[Line], syntax: Syntax) -> list[str | None]:
-    """What marks each line as a new speaker's, or None. Outside a dialogue, the dash of "-5" is a minus sign."""
-    dashes = [found[0] if (found := _NEW_SPEAKER.match(line.text)) else None for line in cue]
-    shown = [syntax.markup.sub("", line.text).strip() for line in cue]
-    follows_sentence = any(dash and above.endswith(_SENTENCE_ENDS) for above, dash in zip(shown, dashes[1:]))
-    if follows_sentence or sum(map(bool, dashes)) > 1:
-        return dashes
-    return [None if dash and _SIGNED.match(text) else dash for dash, text in zip(dashes, shown)]
+def _marks_speaker(cue: list[Line], shown: list[str]) -> list[bool]:
+    """Whether each line starts with a new speaker's mark. Outside a dialogue, the dash of "-5" is a minus sign."""
+    marks = [_NEW_SPEAKER.match(line.text) for line in cue]
+    dashes = [bool(mark and mark[0]) for mark in marks]
+    is_dialogue = sum(dashes) > 1 or any(d and above.endswith(_SENTENCE_ENDS) for above, d in zip(shown, dashes[1:]))
+    is_minus = [dash and not is_dialogue and _SIGNED.match(text) for dash, text in zip(dashes, shown)]
+    return [bool(mark) and not minus for mark, minus in zip(marks, is_minus)]
 
 
-def _starts_turn(above: Line, line: Line, syntax: Syntax) -> bool:
+def _starts_turn(before: str, shown: str) -> bool:
     """Whether a line names its speaker, starts a verse of a song, or is a sound's description or what follows one."""
-    before, shown = (syntax.markup.sub("", each.text).strip() for each in (above, line))
     return bool(
         _SPEAKER_NAME.match(shown)
         or (shown.startswith(_NOTES) and has_words([shown]))
@@ -84,11 +83,12 @@ def _starts_turn(above: Line, line: Line, syntax: Syntax) -> bool:
 
 
 def _translate_turn(
-    turn: list[Line], dash: str, syntax: Syntax, document: Document, max_lines: int | None
+    turn: list[Line], is_marked: bool, syntax: Syntax, document: Document, max_lines: int | None
 ) -> list[str] | None:
     """What one speaker says, translated, in lines no longer than the usual limit or than the source's own."""
     lines = [line.text for line in turn]
     text = lines[0].rstrip() + "".join(_gap(above, line) + line.strip() for above, line in itertools.pairwise(lines))
+    dash = found[0] if is_marked and (found := _NEW_SPEAKER.match(text)) else ""
     pieces = document.unit(turn[0].start).translate(_pieces(text[len(dash) :], syntax))
     if pieces is None:
         return None

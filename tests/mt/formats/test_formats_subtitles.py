@@ -25,6 +25,10 @@ def test_a_cue_is_one_text_and_is_wrapped_evenly():
     assert result == SRT + "{\\an8}<i>Une phrase bien plus longue,\nqui tient sur <b>deux</b> lignes !</i>\n"
 
 
+def test_a_dash_on_a_line_of_its_own_takes_no_letters_with_it():
+    assert segments(SRT + "-   \nHello there.", "srt") == ["Hello there."]
+
+
 def test_speakers_stay_apart():
     cue = SRT + "- Who is\nthere?\n<i>-Me.</i>\n"
     assert segments(cue, "srt") == ["Who is there?", "Me."]

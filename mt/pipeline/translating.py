@@ -35,6 +35,10 @@ class Input(NamedTuple):
     source: "Source | None" = None  # what its document knows of it
     neighbours: tuple[str, str] = ("", "")
 
+    @property
+    def max_width(self) -> int | None:
+        return self.source.max_width if self.source else None
+
 
 @dataclass
 class Pipeline:
@@ -108,8 +112,7 @@ class Pipeline:
         for own in zip(*found):
             text = left + message.written([one.text for one in own]) + right
             whole = Hypothesis(text, sum(one.score for one in own) / len(own))
-            max_width = line.source.max_width if line.source else None
-            hypotheses.append(reviewed_message(whole, own, max_width) if self.options.detailed else whole)
+            hypotheses.append(reviewed_message(whole, own, line.max_width) if self.options.detailed else whole)
         return hypotheses
 
     def _parts(self, segment: Segment, key: tuple[int, int], recall: "Recall | None") -> Job[list[Part]]:
@@ -153,7 +156,7 @@ class Pipeline:
         )
         if not self.options.detailed:
             return joined
-        return reviewed(joined, parts, starts, line.given, line.margins, line.source.max_width if line.source else None)
+        return reviewed(joined, parts, starts, line.given, line.margins, line.max_width)
 
     def _warn_of_limits(self) -> None:
         (line, limit), options = min(self._cut), self.options

@@ -47,14 +47,14 @@ class NearMatch:
     approved: str | None = None  # the translation, if only placeholders and numbers have changed
 
     def guide(self, segment: Segment) -> Job[list[Reward]]:
+        if _signs_and_units(self.pair[0]) - _signs_and_units(segment.source):
+            return []
         old, target = self._shown(segment)
         before, after = Words.of(old), Words.of(segment.text)
         kept = _unchanged(before.texts, after.texts)
         removed = set(before.texts) - set(after.texts) - {word for a, b, *_ in kept for word in before.texts[a:b]}
         language = self.searcher.segmenter.language.code
-        if not negate_alike(old, segment.text, language) or _signs_and_units(self.pair[0]) - _signs_and_units(
-            segment.source
-        ):
+        if not negate_alike(old, segment.text, language):
             return []
         for text, words, side in ((old, before, 0), (segment.text, after, 2)):
             if negates_outside(text, [words.range_of(block[side], block[side + 1] - 1) for block in kept], language):
